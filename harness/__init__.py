@@ -1,0 +1,22 @@
+"""Proves that a DeepSpeed run keeps its optimizer state.
+
+The public surface is what this module, `harness.fixes`, `harness.strategies` and `harness.plugin` name in `__all__`.
+Importing it does not import torch.
+"""
+
+from harness.api import assert_same_state, convert, diff, run, snapshot
+from harness.errors import CheckpointError, HarnessError, InputError, RoundtripError, ScenarioError, StateMismatch
+
+__all__ = [
+    "CheckpointError",
+    "HarnessError",
+    "InputError",
+    "RoundtripError",
+    "ScenarioError",
+    "StateMismatch",
+    "assert_same_state",
+    "convert",
+    "diff",
+    "run",
+    "snapshot",
+]

@@ -1,0 +1,72 @@
+"""The public functions. Each imports what it needs when it is called, so that `import harness` stays light."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.errors import StateMismatch
+
+if TYPE_CHECKING:
+    from harness.results import Comparison, Report
+    from harness.runner.suite import Source
+    from harness.state.snapshot import Snapshot
+
+_DIFFERENCES_SHOWN = 20
+
+
+def run(*scenarios: Source | list[Source], fixes: str | Iterable[str] | None = None, jobs: int = 1) -> Report:
+    """Runs scenario files, folders of them, or mappings with a file's keys; with none, the smoke set.
+
+    A scenario that fails raises nothing: look at the report's `passed`. `fixes` replaces each scenario's own.
+    """
+    from harness.runner.session import Session
+    from harness.runner.suite import gather_cases, run_cases
+
+    sources = [source for given in scenarios for source in (given if isinstance(given, list) else [given])]
+    cases = gather_cases(sources, fixes) if sources or not scenarios else []
+    with Session() as session:
+        report = run_cases(cases, session, jobs)
+    if report.interrupted:
+        raise KeyboardInterrupt
+    return report
+
+
+def convert(
+    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, workers: int | None = None, strict: bool = True
+) -> Path:
+    """Converts a DeepSpeed checkpoint to a universal one, and points `latest_universal` beside it at the result.
+
+    Call it from one process. `strict=False` accepts a model file whose weights or step differ from the shards'.
+    """
+    from harness.checkpoint import conversion
+
+    return conversion.convert(source, destination, workers=workers, strict=strict)
+
+
+def diff(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
+    """Compares two checkpoints bit for bit, native or universal, of any layouts. Look at the result's `passed`."""
+    from harness.checkpoint import comparison
+
+    return comparison.diff(a, b)
+
+
+def snapshot(engine: Any) -> Snapshot:
+    """A copy of a live engine's whole state. Call it on every rank, between steps; each gets all of it."""
+    from harness.engine import capture
+
+    return capture.snapshot(engine)
+
+
+def assert_same_state(expected: Snapshot, actual: Snapshot) -> None:
+    """Raises `StateMismatch`, an AssertionError, unless two snapshots are equal bit for bit."""
+    __tracebackhide__ = True
+    from harness.state.compare import compare_snapshots
+
+    comparison = compare_snapshots(expected, actual)
+    if not comparison.passed:
+        lines = [f"  {difference}" for difference in comparison.differences[:_DIFFERENCES_SHOWN]]
+        lines += [f"  ... and {more} more" for more in [len(comparison.differences) - _DIFFERENCES_SHOWN] if more > 0]
+        raise StateMismatch("\n".join(["the states differ:", *lines]) if lines else "the snapshots hold nothing to compare")

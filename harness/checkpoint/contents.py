@@ -1,0 +1,59 @@
+"""What any checkpoint holds, whatever its layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from harness.state import snapshot as names
+from harness.state.snapshot import Key, Snapshot
+
+# The key under which the harness adds what DeepSpeed's own files lack.
+STAMP = "optim_roundtrip"
+WHOLE_STATE = "optim_roundtrip_whole_state"  # the elastic-checkpoint fix's
+STOCK_CONVERTER = "DeepSpeed's own converter (python -m deepspeed.checkpoint.ds_to_universal)"
+
+
+class Scalar(NamedTuple):
+    """A state that is one value for a whole parameter, such as a step count. The rest have its shape."""
+
+    value: Any
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    kind: str  # "native" or "universal"
+    zero: int  # with dp and tp, the layout that saved it
+    dp: int
+    tp: int
+    header: dict[str, Any]  # the first model file: counters, scheduler, config, client state
+    model_files: list[Path]  # one for each TP rank
+    files: list[Path]
+    groups: list[dict[str, Any]] = field(default_factory=list)  # each group's options
+    members: list[list[str]] = field(default_factory=list)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    entries: dict[Key, Callable[[], torch.Tensor | Scalar]] = field(default_factory=dict)  # each is read when called
+    loss_scaler: Any = None
+    clip: float | None = None
+
+    def small_values(self) -> dict[Key, Any]:
+        """The state that is not in `entries`, keyed as in a snapshot."""
+        values: dict[Key, Any] = {(names.ENGINE, name): self.header[name] for name in names.COUNTERS}
+        values |= names.scheduler_fields(self.header.get("lr_scheduler"))
+        scaler = vars(self.loss_scaler) if self.loss_scaler else {"cur_scale": 1.0}
+        values |= {(names.LOSS_SCALER, name): scaler[name] for name in names.SCALER_FIELDS if name in scaler}
+        for index, (options, members) in enumerate(zip(self.groups, self.members, strict=True)):
+            values |= names.group_options(index, options) | {(name, names.GROUP): index for name in members}
+        return values
+
+    def read(self, key: Key) -> Any:
+        value = self.entries[key]()
+        return value.value if isinstance(value, Scalar) else value
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.small_values() | {key: self.read(key) for key in self.entries})

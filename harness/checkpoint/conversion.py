@@ -1,0 +1,103 @@
+"""ZeRO checkpoint to universal checkpoint."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+import torch
+
+from harness.checkpoint import integrity, pickles, universal
+from harness.checkpoint.contents import Checkpoint
+from harness.checkpoint.destination import check_destination, flush, staged
+from harness.checkpoint.folders import model_file_name
+from harness.checkpoint.reading import default_workers, open_checkpoint
+from harness.errors import CheckpointError, HarnessError
+from harness.state.snapshot import BUFFER, Key
+
+Progress = Callable[[str, int, int], None]  # the stage, the work done in it, and all of its work
+_Job = tuple[Callable[[], object], int]  # with a measure of its work
+
+
+def convert(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    workers: int | None = None,
+    strict: bool = True,
+    durable: bool = True,
+    progress: Progress | None = None,
+) -> Path:
+    """`durable` waits for the disk before the output takes its name, so that a power cut cannot leave part of it."""
+    checkpoint, output = open_checkpoint(source, strict=strict), Path(destination)
+    if checkpoint.kind == "universal":
+        raise CheckpointError(f"{checkpoint.folder}: this is a universal checkpoint already")
+    run = functools.partial(_run_all, workers=workers or default_workers(), progress=progress)
+    try:
+        check_destination(checkpoint.folder, output)
+        with staged(output, durable) as folder:
+            run("checking", [(functools.partial(integrity.verify, f), f.stat().st_size) for f in checkpoint.files])
+            run("writing", _writing_jobs(checkpoint, folder))
+            pickles.save(universal.global_content(checkpoint), folder / universal.GLOBAL_FILE)
+            if durable:
+                run("flushing", [(functools.partial(flush, path), 1) for path in (*folder.rglob("*"), folder)])
+    except OSError as error:
+        fault = CheckpointError if isinstance(error, PermissionError | NotADirectoryError | FileExistsError) else HarnessError
+        raise fault(f"{output}: cannot be written: {error.strerror or error}. The input is intact") from None
+    return output
+
+
+def _writing_jobs(checkpoint: Checkpoint, folder: Path) -> list[_Job]:
+    (folder / "zero").mkdir()
+    jobs: list[_Job] = [
+        (functools.partial(_copy_model_file, file, tp_rank, folder), file.stat().st_size)
+        for tp_rank, file in enumerate(checkpoint.model_files)
+    ]
+    for key in checkpoint.entries:
+        if key[1] != BUFFER:  # DeepSpeed reads buffers from the model file
+            jobs.append((functools.partial(_write_state, checkpoint, key, folder), 4 * math.prod(checkpoint.shapes[key[0]])))
+    return jobs
+
+
+def _copy_model_file(file: Path, tp_rank: int, folder: Path) -> None:
+    """Byte for byte, which keeps the client's state unread. ZeRO-3 looks for it under a second name."""
+    first, second = (folder / model_file_name(tp_rank, dp_rank) for dp_rank in (None, 0))
+    shutil.copyfile(file, first)
+    try:
+        second.hardlink_to(first)
+    except OSError:
+        shutil.copyfile(file, second)
+
+
+def _write_state(checkpoint: Checkpoint, key: Key, folder: Path) -> None:
+    path = folder / universal.state_file(key)
+    path.parent.mkdir(exist_ok=True)
+    content = universal.file_content(key, checkpoint.entries[key]())
+    try:
+        torch.save(content, path)
+    except RuntimeError as error:
+        # torch reports a failed write without its cause. Writing again from Python raises the OSError.
+        with path.open("ab") as file:
+            file.write(bytes(1 << 20))
+        raise OSError(str(error).partition("\n")[0]) from error
+
+
+def _run_all(stage: str, jobs: list[_Job], workers: int, progress: Progress | None) -> None:
+    done, total = 0, sum(size for _, size in jobs)
+    report = progress or (lambda *_: None)
+    report(stage, done, total)
+    pool = ThreadPoolExecutor(workers)
+    try:
+        # The largest first, so that no worker is left alone with one at the end.
+        sizes = {pool.submit(job): size for job, size in sorted(jobs, key=lambda job: -job[1])}
+        for future in as_completed(sizes):
+            future.result()
+            done += sizes[future]
+            report(stage, done, total)
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,83 @@
+"""Finds a checkpoint's folder and its files."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.checkpoint.contents import STOCK_CONVERTER
+from harness.errors import CheckpointError
+
+_MODEL = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
+_OPTIMIZER = re.compile(r"((?:bf16_|fp16_)?)zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
+_OTHER_LAYOUTS = (
+    (re.compile(r"expp_rank_.*\.pt|layer_\d+_expert_.*\.pt"), "an expert-parallel"),
+    (re.compile(r"layer_\d+.*model_states\.pt"), "a pipeline-parallel"),
+)
+
+
+@dataclass
+class Listing:
+    """A checkpoint's files by (TP rank, DP rank). A model file that all DP ranks share has the DP rank None."""
+
+    folder: Path
+    models: dict[tuple[int, int | None], Path]
+    optimizers: dict[tuple[int, int], Path]
+    prefix: str  # of the optimizer files' names
+
+    @property
+    def is_universal(self) -> bool:
+        return (self.folder / "zero").is_dir() and not self.optimizers
+
+
+def model_file_name(tp_rank: int, dp_rank: int | None) -> str:
+    return f"{'' if dp_rank is None else f'zero_pp_rank_{dp_rank}_'}mp_rank_{tp_rank:02d}_model_states.pt"
+
+
+def other_layout(path: Path, kind: str) -> CheckpointError:
+    return CheckpointError(f"{path}: this is {kind} checkpoint, which is not supported; use {STOCK_CONVERTER}")
+
+
+def locate(path: str | os.PathLike[str]) -> Listing:
+    """`path` is a checkpoint's own folder, or the folder that holds `latest` or `latest_universal`."""
+    folder = Path(path)
+    try:
+        if not folder.is_dir():
+            raise CheckpointError(f"{folder}: {'this is a file, not a folder' if folder.exists() else 'no such folder'}")
+        listing = _list(folder)
+        if listing.models or listing.optimizers or listing.is_universal:
+            return listing
+        for pointer in (folder / "latest", folder / "latest_universal"):
+            if pointer.is_file():
+                tag = pointer.read_text(encoding="utf-8-sig", errors="replace").strip()
+                if not tag or "\0" in tag or not (folder / tag).is_dir():
+                    raise CheckpointError(f"{pointer}: it names {tag[:200]!r}, and there is no such folder beside it")
+                return _list(folder / tag)
+        inside = [entry.name for entry in sorted(folder.iterdir()) if entry.is_dir() and _has_model_file(entry)]
+    except OSError as error:
+        raise CheckpointError(f"{error.filename or folder}: {error.strerror}") from None
+    advice = f"; name one of the checkpoints in it: {', '.join(inside[-5:])}" if inside else ""
+    raise CheckpointError(f"{folder}: there is no DeepSpeed checkpoint here, and no 'latest' file{advice}")
+
+
+def _has_model_file(folder: Path) -> bool:
+    return any(_MODEL.fullmatch(entry.name) for entry in folder.iterdir())
+
+
+def _list(folder: Path) -> Listing:
+    listing = Listing(folder, {}, {}, "")
+    for entry in sorted(folder.iterdir()):
+        if match := _MODEL.fullmatch(entry.name):
+            listing.models[int(match[2]), int(match[1]) if match[1] else None] = entry
+        elif match := _OPTIMIZER.fullmatch(entry.name):
+            ranks = (int(match[3]), int(match[2]))
+            if ranks in listing.optimizers:
+                raise CheckpointError(f"{entry}: {listing.optimizers[ranks].name} is the same rank's, from another run")
+            listing.optimizers[ranks], listing.prefix = entry, match[1]
+        elif entry.name == "offloaded_tensors":
+            raise CheckpointError(f"{entry}: optimizer state that was offloaded to NVMe is not supported")
+        elif kind := next((kind for pattern, kind in _OTHER_LAYOUTS if pattern.fullmatch(entry.name)), None):
+            raise other_layout(entry, kind)
+    return listing

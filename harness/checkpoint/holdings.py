@@ -1,0 +1,98 @@
+"""What the DP ranks of one TP rank hold together: each parameter's states, as spans of mapped files."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from harness.checkpoint import pickles
+from harness.errors import CheckpointError
+from harness.state.compare import same_bits
+from harness.state.snapshot import OWN_STATES, Key, plain
+
+
+class Span(NamedTuple):
+    start: int  # in the flattened parameter
+    values: torch.Tensor
+    file: Path
+
+
+@dataclass
+class Holdings:
+    groups: list[dict[str, Any]]
+    group_of: dict[str, int] = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    spans: dict[Key, list[Span]] = field(default_factory=dict)
+    scalars: dict[Key, tuple[Any, Path]] = field(default_factory=dict)
+    _state_names: dict[str, tuple[set[str], Path]] = field(default_factory=dict)
+
+    def add_span(self, key: Key, start: int, values: torch.Tensor, file: Path) -> None:
+        self.spans.setdefault(key, []).append(Span(start, values.detach(), file))
+
+    def add_scalar(self, key: Key, value: Any, file: Path) -> None:
+        first, first_file = self.scalars.setdefault(key, (value, file))
+        if plain(first) != plain(value):
+            raise CheckpointError(
+                f"{file}: {key[1]!r} of {key[0]} is {plain(value)} here and {plain(first)} in {first_file.name}; "
+                "the shards are from different steps"
+            )
+
+    def add_state(
+        self, name: str, state: dict[str, Any], flat: dict[str, torch.Tensor], place: slice, start: int, file: Path
+    ) -> None:
+        """Adds `place` of each `flat` state as the elements of `name` from `start`, and the rest of `state` whole."""
+        first, first_file = self._state_names.setdefault(name, (set(state), file))
+        if first != set(state):
+            raise CheckpointError(
+                f"{file}: {name} has the states {sorted(state)} here and {sorted(first)} in {first_file.name}"
+            )
+        for key, values in flat.items():
+            self.add_span((name, key), start, values[place], file)
+        for key, value in state.items():
+            if not isinstance(value, torch.Tensor) or (value.ndim == 0 and key not in flat):
+                self.add_scalar((name, key), value, file)
+
+    def flat(self, key: Key) -> torch.Tensor:
+        """One state of one parameter. Where ranks hold copies of it, they must agree."""
+        size, spans = math.prod(self.shapes[key[0]]), self.spans[key]
+        parts = [spans[0].values]
+        for span in spans[1:]:
+            if len(span.values) == len(parts[0]) == size:
+                if not same_bits(span.values.float(), parts[0].float()):
+                    raise CheckpointError(f"{span.file}: its copy of {key[1]!r} of {key[0]} differs from {spans[0].file.name}'s")
+            elif span.start == sum(map(len, parts)):
+                parts.append(span.values)
+        if (found := sum(map(len, parts))) != size:
+            raise CheckpointError(f"{spans[-1].file}: the shards hold {found} of the {size} elements of {key[1]!r} of {key[0]}")
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def checked_state(state: dict[Any, Any], group: int, file: Path) -> dict[str, Any]:
+    """An optimizer's state for one tensor, without the entries that are None."""
+    for key, value in state.items():
+        if not isinstance(key, str) or key in OWN_STATES or "/" in key or not key:
+            raise CheckpointError(f"{file}: group {group} has a state named {key!r}, which cannot name a file of its own")
+        if not isinstance(value, torch.Tensor | int | float | str | None):
+            kind = "an object of the user's" if pickles.holds_foreign(value) else f"a {type(value).__name__}"
+            raise CheckpointError(f"{file}: state {key!r} of group {group} is {kind}, whose layout is not understood")
+    return {key: value for key, value in state.items() if value is not None}
+
+
+def not_understood(file: Path, key: str, group: int, found: Any, expected: Any) -> CheckpointError:
+    return CheckpointError(
+        f"{file}: the layout of state {key!r} of group {group} is not understood: its size is {found}, where the "
+        f"weights' is {expected}. Only optimizers that treat each element alone, and Muon, can change layout"
+    )
+
+
+def flat_states(state: dict[str, Any], size: int, group: int, file: Path) -> dict[str, torch.Tensor]:
+    """The states that lie element for element beside a flat partition of `size` elements."""
+    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor) and value.ndim}
+    for key, value in tensors.items():
+        if value.shape != (size,):
+            raise not_understood(file, key, group, value.numel(), size)
+    return tensors

@@ -1,0 +1,73 @@
+"""What a checkpoint's model files say."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.checkpoint import pickles
+from harness.checkpoint.contents import Checkpoint
+from harness.checkpoint.folders import Listing, model_file_name, other_layout
+from harness.errors import CheckpointError
+from harness.scenario.raw_config import setting
+from harness.state.snapshot import BUFFER
+
+_REQUIRED = ("module", "global_steps", "skipped_steps", "global_samples", "dp_world_size", "mp_world_size", "ds_config")
+
+
+def read_model_file(path: Path) -> dict[str, Any]:
+    content = pickles.load(path)
+    if not isinstance(content, dict) or any(key not in content for key in _REQUIRED):
+        raise CheckpointError(f"{path}: this is not a DeepSpeed model file, or it is of a release that is too old")
+    if content.get("num_experts") or content.get("ds_autoep_layers") or content.get("autoep_layers"):
+        raise other_layout(path, "an expert-parallel")
+    if content["module"] is None or setting(content, "checkpoint_parallel_dimensions.pp_degree", 1) > 1:
+        raise other_layout(path, "a pipeline-parallel")
+    return content
+
+
+def begin(listing: Listing, kind: str) -> Checkpoint:
+    """A checkpoint with what its first model file gives: the layout, the counters and the buffers."""
+    shared = any(dp_rank is None for _, dp_rank in listing.models)
+    per_dp_rank = not shared and (bool(listing.models) or _is_zero3(listing))
+    dp_rank = 0 if per_dp_rank else None
+    header = read_model_file(listing.folder / model_file_name(0, dp_rank))
+    stage = setting(header, "ds_config.zero_optimization", 0)
+    zero = int(stage.get("stage", 0) if isinstance(stage, dict) else stage)
+    model_files = [listing.folder / model_file_name(tp_rank, dp_rank) for tp_rank in range(header["mp_world_size"])]
+    checkpoint = Checkpoint(listing.folder, kind, zero, header["dp_world_size"], len(model_files), header, model_files, [])
+    for name, tensor in distinct_tensors(header).items():
+        if name in buffer_names(header):
+            checkpoint.entries[name, BUFFER] = functools.partial(torch.Tensor.detach, tensor)
+    return checkpoint
+
+
+def _is_zero3(listing: Listing) -> bool:
+    """Asked only when no model file is left, to name the one that is missing."""
+    shards = list(listing.optimizers.values())
+    return bool(shards) and setting(pickles.load(shards[0]), "optimizer_state_dict.zero_stage") == 3
+
+
+def buffer_names(header: dict[str, Any]) -> list[str]:
+    return header.get("buffer_names") or []
+
+
+def distinct_tensors(model_file: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The module's tensors, a tied one under its first name only."""
+    first_names: dict[Any, str] = {}
+    tensors = {}
+    for name, tensor in model_file["module"].items():
+        if isinstance(tensor, torch.Tensor) and not name.endswith("_extra_state"):
+            place = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else name
+            if first_names.setdefault(place, name) == name:
+                tensors[name] = tensor.detach()
+    return tensors
+
+
+def module_weights(model_file: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The working weights below ZeRO-3, frozen ones included."""
+    buffers = set(buffer_names(model_file))
+    return {name: tensor for name, tensor in distinct_tensors(model_file).items() if name not in buffers}

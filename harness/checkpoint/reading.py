@@ -1,0 +1,39 @@
+"""Opens a checkpoint of either kind."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from harness.checkpoint import integrity
+from harness.checkpoint.contents import Checkpoint
+from harness.checkpoint.folders import locate
+from harness.checkpoint.native import open_native
+from harness.checkpoint.universal import open_universal
+from harness.errors import CheckpointError
+
+
+def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True) -> Checkpoint:
+    """Reads no tensor, and so checks no CRC: call `verify` for that."""
+    listing = locate(path)
+    try:
+        return open_universal(listing) if listing.is_universal else open_native(listing, strict)
+    except (CheckpointError, LookupError, TypeError, ValueError, AttributeError) as error:
+        # A flipped byte can show as any kind of nonsense, and the CRC names its real cause.
+        for file in (*listing.models.values(), *listing.optimizers.values()):
+            integrity.verify(file)
+        if isinstance(error, CheckpointError):
+            named = str(error).startswith(str(listing.folder))
+            raise (error if named else CheckpointError(f"{listing.folder}: {error}")) from None
+        raise CheckpointError(
+            f"{listing.folder}: its files are not laid out as DeepSpeed's are ({type(error).__name__}: {error})"
+        ) from error
+
+
+def default_workers() -> int:
+    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+def verify(checkpoint: Checkpoint) -> None:
+    with ThreadPoolExecutor(default_workers()) as pool:
+        list(pool.map(integrity.verify, checkpoint.files))

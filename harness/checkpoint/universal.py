@@ -1,0 +1,114 @@
+"""DeepSpeed's universal format: ours, and both dialects of the stock converter. docs/checkpoints.md describes it."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.checkpoint import pickles
+from harness.checkpoint.contents import STAMP, Checkpoint, Scalar
+from harness.checkpoint.folders import Listing
+from harness.checkpoint.model_file import begin, module_weights, read_model_file
+from harness.errors import CheckpointError
+from harness.state.snapshot import BUFFER, FROZEN, MASTER, Key
+
+FORMAT = 1
+GLOBAL_FILE = Path("zero", "optimizer_state.pt")
+
+
+def state_file(key: Key) -> Path:
+    name, state = key
+    if not name or "/" in name or name in (".", "..") or "\0" in name + state:
+        raise CheckpointError(f"a parameter is named {name!r}, which cannot name a folder")
+    return Path("zero", name, f"{MASTER if state == FROZEN else state}.pt")
+
+
+def file_content(key: Key, value: torch.Tensor | Scalar) -> Any:
+    if isinstance(value, Scalar):
+        return value.value.clone() if isinstance(value.value, torch.Tensor) else value.value
+    tensor = value.float() if key[1] == FROZEN and value.is_floating_point() and value.element_size() < 4 else value
+    if tensor.untyped_storage().nbytes() != tensor.nbytes:
+        # torch.save writes a view's whole storage. This one has the same memory and no more.
+        tensor = torch.from_numpy(tensor.reshape(-1).view(torch.uint8).numpy()).view(tensor.dtype).view(tensor.shape)
+    return {"param": tensor}
+
+
+def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What DeepSpeed's ZeRO-1/2 loader reads, what its ZeRO-3 loader reads, and a list of the folder's files."""
+    groups = [options | {"params": [index]} for index, options in enumerate(checkpoint.groups)]
+    states: dict[str, list[str]] = {}
+    for name, state in checkpoint.entries:
+        if state != BUFFER:
+            states.setdefault(name, []).append(state)
+    first_step = next((key for key in checkpoint.entries if key[1] == "step"), None)
+    content = {
+        "ds_version": checkpoint.header["ds_version"],
+        "param_groups": groups,
+        "optimizer_state_dict": {
+            "state": {0: {"step": file_content(first_step, checkpoint.entries[first_step]())} if first_step else {}},
+            "param_groups": groups,
+        },
+        STAMP: {"format": FORMAT, "groups": checkpoint.members, "states": states, "shapes": checkpoint.shapes},
+    }
+    if isinstance(checkpoint.loss_scaler, pickles.Plain):
+        content |= {"loss_scaler": checkpoint.loss_scaler, "dynamic_loss_scale": checkpoint.loss_scaler.dynamic}  # type: ignore[attr-defined]
+    return content if checkpoint.clip is None else content | {"clip_grad": checkpoint.clip}
+
+
+def open_universal(listing: Listing) -> Checkpoint:
+    checkpoint = begin(listing, "universal")
+    saved = pickles.load(listing.folder / GLOBAL_FILE)
+    checkpoint.loss_scaler, checkpoint.clip = saved.get("loss_scaler"), saved.get("clip_grad")
+    checkpoint.groups = [{k: v for k, v in group.items() if k != "params"} for group in saved["param_groups"]]
+    if STAMP in saved:
+        if saved[STAMP]["format"] > FORMAT:
+            raise CheckpointError(
+                f"{listing.folder / GLOBAL_FILE}: it is of format {saved[STAMP]['format']}, from a later optim-roundtrip"
+            )
+        checkpoint.members, checkpoint.shapes = saved[STAMP]["groups"], saved[STAMP]["shapes"]
+        keys = [(name, state) for name, states in saved[STAMP]["states"].items() for state in states]
+    else:
+        keys = _stock_keys(checkpoint, saved)
+    for key in keys:
+        checkpoint.entries[key] = functools.partial(_read, listing.folder / state_file(key), checkpoint.shapes[key[0]])
+    checkpoint.files = [listing.folder / file for file in (GLOBAL_FILE, *map(state_file, keys))] + checkpoint.model_files
+    if missing := next((file for file in checkpoint.files if not file.is_file()), None):
+        raise CheckpointError(f"{missing}: the file is missing")
+    return checkpoint
+
+
+def _stock_keys(checkpoint: Checkpoint, saved: dict[str, Any]) -> list[Key]:
+    """The stock converter lists nothing, so names come from the model files and states from the folders."""
+    group_of = {flat: index for index, group in enumerate(saved["param_groups"]) for flat in group["params"]}
+    models = [checkpoint.header, *map(read_model_file, checkpoint.model_files[1:])]
+    flat_of = {name: flat for model in models for flat, shapes in enumerate(model["param_shapes"]) for name in shapes}
+    checkpoint.members = [[n for n, f in flat_of.items() if group_of[f] == index] for index in range(len(checkpoint.groups))]
+    local_shapes = {name: shape for shapes in checkpoint.header["param_shapes"] for name, shape in shapes.items()}
+    frozen = [name for name, weight in module_weights(checkpoint.header).items() if name not in flat_of and weight.numel()]
+    keys = [(name, FROZEN) for name in frozen if (checkpoint.folder / state_file((name, FROZEN))).is_file()]
+    for name, flat in flat_of.items():
+        files = (checkpoint.folder / state_file((name, MASTER))).parent.glob("*.pt")
+        keys += [(name, state) for state in dict.fromkeys([MASTER, *sorted(file.stem for file in files)])]
+        # From ZeRO-3 it leaves the counts in a copy of rank 0's shard.
+        for state, value in saved.get("optimizer_state_dict", {}).get("state", {}).get(flat, {}).items():
+            if getattr(value, "ndim", 0) == 0 and value is not None:
+                checkpoint.entries[name, state] = functools.partial(Scalar, value)
+    for name, state in keys:
+        if state == MASTER and checkpoint.tp == 1:
+            checkpoint.shapes[name] = tuple(local_shapes[name])  # its files from ZeRO-3 are flat
+        elif state in (MASTER, FROZEN):
+            checkpoint.shapes[name] = tuple(pickles.load(checkpoint.folder / state_file((name, state)))["param"].shape)
+    return keys
+
+
+def _read(file: Path, shape: tuple[int, ...]) -> torch.Tensor | Scalar:
+    content = pickles.load(file)
+    tensor = content.get("param") if isinstance(content, dict) else content
+    if not isinstance(content, dict) and getattr(content, "ndim", 0) == 0:
+        return Scalar(content)
+    if not isinstance(tensor, torch.Tensor) or tensor.numel() != torch.Size(shape).numel():
+        raise CheckpointError(f"{file}: it does not hold a tensor of the parameter's shape, {list(shape)}")
+    return tensor.detach().view(shape) if tensor.ndim == 1 else tensor.detach()

@@ -1,0 +1,1 @@
+"""Builds, steps, saves, loads and captures real DeepSpeed engines. Runs in rank processes."""

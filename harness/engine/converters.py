@@ -1,0 +1,29 @@
+"""The conversion between two phases, by our converter or by DeepSpeed's."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from harness.checkpoint.conversion import convert
+from harness.engine.paths import PhasePaths
+from harness.engine.phase import run_setup
+from harness.stages import under_test
+from harness.workload.lookup import search_beside
+
+
+def run_conversion(rank: int, paths: PhasePaths, folder: Path) -> None:
+    search_beside(folder)
+    run_setup(paths, None)
+    if "universal" in paths.scenario.active_fixes:
+        with under_test("converting"):
+            convert(paths.native, paths.universal, workers=1, durable=False)
+        return
+    from deepspeed.checkpoint import ds_to_universal
+
+    sys.argv[1:] = [
+        *("--input_folder", str(paths.native), "--output_folder", str(paths.universal)),
+        *("--num_extract_workers", "1", "--num_merge_workers", "1", "--inject_missing_state"),
+    ]
+    with under_test("converting with the stock converter"):
+        ds_to_universal.main(ds_to_universal.parse_arguments())

@@ -1,0 +1,41 @@
+"""Where one phase's files lie in a case's working folder. Each front end names its checkpoints in its own way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.scenario.schema import Scenario
+
+
+@dataclass(frozen=True)
+class PhasePaths:
+    work: Path
+    scenario: Scenario
+    phase: int
+
+    @property
+    def folder(self) -> Path:
+        """Logs and captured states."""
+        return self.work / f"phase{self.phase}"
+
+    @property
+    def saves(self) -> Path:
+        """What the front end is told to save into."""
+        return self.folder / "checkpoints"
+
+    @property
+    def native(self) -> Path:
+        step = self.scenario.steps_before(self.phase + 1)
+        tags = {
+            "deepspeed": f"global_step{step}",
+            "accelerate": "pytorch_model",
+            "trainer": f"checkpoint-{step}/global_step{step}",
+        }
+        return self.saves / tags[self.scenario.frontend]
+
+    @property
+    def universal(self) -> Path:
+        if self.scenario.frontend == "accelerate":  # which always loads the same tag
+            return self.folder / "universal" / self.native.name
+        return self.native.with_name(f"{self.native.name}_universal")

@@ -1,0 +1,38 @@
+"""What each rank process runs."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from harness import fixes
+from harness.engine import ops
+from harness.engine.paths import PhasePaths
+from harness.engine.platform import join_ranks
+from harness.engine.run import RankRun
+from harness.stages import stage
+from harness.workload.lookup import look_up, search_beside
+from harness.workload.tasks import Task
+
+
+def run_phase(rank: int, paths: PhasePaths, folder: Path) -> dict[str, Any]:
+    scenario, phase = paths.scenario, paths.scenario.phases[paths.phase]
+    search_beside(folder)
+    with stage("joining the other ranks", "harness"):
+        device = join_ranks(rank, phase.ranks, paths.folder / "rendezvous", scenario.precision, scenario.timeout)
+    ops.import_built(scenario)
+    with warnings.catch_warnings(action="ignore"):  # the statuses go into the result
+        statuses = fixes.apply(scenario.active_fixes)
+    run_setup(paths, rank)
+    run = RankRun(Task(scenario, folder), paths, rank, device)
+    importlib.import_module(f"harness.engine.with_{scenario.frontend}").train(run)
+    return run.classes() | {"fixes": [asdict(status) for status in statuses]}
+
+
+def run_setup(paths: PhasePaths, rank: int | None) -> None:
+    if paths.scenario.setup:
+        with stage("setup", "code under test"):
+            look_up(paths.scenario.setup)(paths.phase, rank)

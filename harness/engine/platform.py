@@ -1,0 +1,81 @@
+"""Prepares a process for DeepSpeed, on a CPU or on a GPU."""
+
+from __future__ import annotations
+
+import datetime
+import gc
+import importlib
+import importlib.metadata
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_LAZY_IMPORTS = (
+    "torch._dynamo",
+    "torch.distributed.device_mesh",
+    "torch.utils.serialization",
+    "deepspeed.checkpoint.ds_to_universal",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "harness.engine.phase",
+    "harness.engine.converters",
+    "harness.runner.checks",
+    "harness.runner.preflight",
+)
+
+
+def warm_up() -> None:
+    """Does once, in the fork server, what every rank would otherwise do for itself. Starts no thread."""
+    gc.disable()
+    import_deepspeed()
+    for module in _LAZY_IMPORTS:
+        importlib.import_module(module)
+    from harness.fixes.registry import records
+
+    records()
+    gc.freeze()  # so that a rank's collections neither walk nor copy the server's objects
+    gc.enable()
+
+
+def import_deepspeed() -> Any:
+    import deepspeed
+
+    # Otherwise joining a process group compiles an op for a minute.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def join_ranks(rank: int, ranks: int, store: Path, precision: str, timeout: float) -> torch.device:
+    deepspeed = import_deepspeed()
+    accelerator = deepspeed.get_accelerator()
+    os.environ.setdefault("LOCAL_RANK", str(rank))
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=os.environ.get("LOCAL_WORLD_SIZE", str(ranks)))
+    if accelerator.device_name() == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        # The bit-exact checks need repeatable kernels, and the bounds assume that fp32 means fp32.
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    elif precision == "fp16":
+        accelerator.is_fp16_supported = lambda: True  # it asks for fast fp16, and slow is enough here
+    deepspeed.init_distributed(
+        "nccl" if accelerator.device_name() == "cuda" else "gloo",
+        auto_mpi_discovery=False,
+        init_method=f"file://{store}",
+        rank=rank,
+        world_size=ranks,
+        timeout=datetime.timedelta(seconds=2 * timeout + 60),  # the phase's own deadline comes first, and shows stacks
+    )
+    return torch.device(accelerator.current_device_name())
+
+
+def describe() -> dict[str, Any]:
+    deepspeed = import_deepspeed()
+    versions = {"deepspeed": deepspeed.__version__, "torch": torch.__version__.partition("+")[0]}
+    for package in ("accelerate", "transformers", "optim-roundtrip"):
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions | {"python": platform.python_version(), "device": deepspeed.get_accelerator().device_name()}

@@ -1,0 +1,61 @@
+"""Writes down one rank's state after each step, with the gradients that its optimizer received."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from harness.engine import internals
+from harness.engine.capture import Capture
+from harness.stages import stage
+from harness.state.records import RankRecord, write_record
+
+
+class Recorder:
+    def __init__(self, folder: Path, engine: Any) -> None:
+        self.folder, self.engine = folder, engine
+        self.capture = Capture(engine)
+        self.pending = RankRecord([])
+        self._masters = {master.tensor: master for master in internals.master_tensors(engine)}
+        for stepper in internals.steppers(engine):
+            stepper.register_step_pre_hook(self._before_step)
+
+    def write(self, moment: int | str) -> None:
+        with stage("capturing", "harness"):
+            norm = self.engine.get_global_grad_norm()
+            self.pending.state, self.pending.gradient_norm = self.capture.state(), None if norm is None else float(norm)
+            write_record(self.folder, moment, self.capture.rank, self.pending)
+            self.pending = RankRecord([])
+
+    def watch_newton_schulz(self, in_fp32: bool) -> None:
+        """Its precision depends on the processor, so unless a scenario wants that, it is pinned."""
+        from deepspeed.runtime.zero.muon import original_muon
+
+        def watched(iterate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+            def call(matrix: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
+                if self.engine.get_data_types()[0] != torch.float32:
+                    self.pending.newton_schulz_inputs.append(matrix.detach().clone())
+                result = iterate(matrix.float() if in_fp32 else matrix, *arguments, **keywords)
+                self.pending.newton_schulz_dtype = result.dtype
+                return result
+
+            return call
+
+        if in_fp32:
+            no_halves = SimpleNamespace(is_fp16_supported=lambda: False, is_bf16_supported=lambda: False)
+            original_muon.get_accelerator = lambda: no_halves
+        for name in ("zeropower_via_newtonschulz5", "zeropower_via_gram_newtonschulz"):
+            if hasattr(original_muon, name):
+                setattr(original_muon, name, watched(getattr(original_muon, name)))
+
+    def _before_step(self, optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        scale = keywords.get("grad_scale") or 1.0  # ZeRO-3 leaves unscaling and clipping to CPUAdam's kernel
+        with stage("capturing", "harness"):
+            for group in optimizer.param_groups:
+                for tensor in group["params"]:
+                    if tensor in self._masters and not group.get("use_muon"):
+                        self.pending.gradients += self.capture.gradients(self._masters[tensor], scale)

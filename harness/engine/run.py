@@ -1,0 +1,90 @@
+"""One rank's part in one phase: what a front end needs in order to train it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.engine import internals
+from harness.engine.config import engine_config
+from harness.engine.ops import uses_native_kernels
+from harness.engine.optimizer_setup import set_up_optimizer
+from harness.engine.paths import PhasePaths
+from harness.engine.recorder import Recorder
+from harness.errors import HarnessError
+from harness.stages import stage, under_test
+from harness.workload.tasks import Batch, Task, describe_parameters
+
+
+class RankRun:
+    def __init__(self, task: Task, paths: PhasePaths, rank: int, device: torch.device) -> None:
+        self.task, self.paths, self.rank, self.device = task, paths, rank, device
+        self.scenario, self.index = task.scenario, paths.phase
+        self.phase = self.scenario.phases[self.index]
+        self.start = self.scenario.steps_before(self.index)
+        is_last = self.index + 1 == len(self.scenario.phases)
+        self.save_step = None if is_last else self.start + self.phase.steps
+        # After the save it trains on through the next phase's steps, as the run that was never interrupted.
+        self.steps = range(self.start + 1, self.scenario.steps_before(self.index + 2) + 1)
+        self.is_native = uses_native_kernels(self.scenario)
+        with self._initialising():
+            self.model = task.build_model(self.index)
+        self.optimizer = set_up_optimizer(self.scenario, self.index, self.model, self.is_native)
+        elements = sum(math.prod(parameter.shape) for parameter in describe_parameters(self.model))
+        self.config = engine_config(self.scenario, self.index, elements, self.optimizer.section)
+
+    @property
+    def resume_from(self) -> Path | None:
+        """The folder that the front end's load is given."""
+        before = PhasePaths(self.paths.work, self.scenario, self.index - 1)
+        return (before.universal if self.phase.resume == "universal" else before.native).parent if self.index else None
+
+    @property
+    def has_torch_scheduler(self) -> bool:
+        return self.scenario.scheduler is not None and not self.scenario.scheduler.is_deepspeeds
+
+    def torch_scheduler(self, optimizer: Any) -> Any:
+        spec = self.scenario.scheduler
+        return spec and getattr(torch.optim.lr_scheduler, spec.type)(optimizer, **spec.options)
+
+    def attach(self, engine: Any) -> None:
+        with stage("capturing", "harness"):
+            found = (engine.zero_optimization_stage(), engine.dp_world_size, engine.mp_world_size, engine.get_data_types()[0])
+            declared = (self.phase.zero, self.phase.dp, self.phase.tp, self.task.dtype)
+            if found != declared:
+                raise HarnessError(f"the engine has stage, DP, TP and dtype {found}, and the scenario says {declared}")
+            self.engine, self.recorder = engine, Recorder(self.paths.folder, engine)
+            if self.scenario.uses_muon:
+                self.recorder.watch_newton_schulz(in_fp32=not self.is_native)
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        with stage("making the batch", "harness"):
+            own = self.task.micro_batches(step, self.phase)[self.rank // self.phase.tp]
+            return [tuple(column.to(self.device) for column in batch) for batch in own]
+
+    def loss(self, model: Any, batch: Batch, step: int) -> torch.Tensor:
+        loss = self.task.loss(model, batch)
+        self.recorder.pending.loss += loss.item() / self.phase.accumulate
+        is_last_replica = self.rank // self.phase.tp == self.phase.dp - 1
+        return loss * math.inf if step in self.scenario.overflow and is_last_replica else loss
+
+    def classes(self) -> dict[str, str]:
+        """What really ran."""
+        inner = internals.inner_optimizer(self.engine)
+        parts = [self.engine.optimizer, inner, getattr(inner, "aux_optimizer", None)]
+        optimizers = dict.fromkeys(type(part).__name__ for part in parts if part is not None)
+        return {"engine": type(self.engine).__name__, "optimizer": " > ".join(optimizers)}
+
+    def _initialising(self) -> contextlib.AbstractContextManager[Any]:
+        stack = contextlib.ExitStack()
+        if self.phase.zero_init:
+            import deepspeed
+
+            config = engine_config(self.scenario, self.index, 1, None)
+            stack.enter_context(under_test("zero.Init"))
+            stack.enter_context(deepspeed.zero.Init(config_dict_or_path=config, dtype=self.task.dtype))
+        return stack

@@ -1,0 +1,152 @@
+"""muon-clip: clip the raw gradients, before Muon's momentum and Newton-Schulz see them.
+
+ZeRO takes its norm after Muon has replaced each gradient with its update. So the wrappers take upstream's own norm
+first, scale Muon's gradients by it, run upstream's Muon, and then keep upstream from clipping the update.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from harness.fixes.partitions import MOMENTUM
+from harness.fixes.patching import ZERO3, ZERO12, Fix, Wrapper, overridden
+
+_WAITING = "_roundtrip_waiting_muon_groups"
+_IS_DUE = "_roundtrip_muon_is_due"
+_RAW_NORMS = "_roundtrip_raw_norms"
+
+
+def _clip_factor(scaled_norm: torch.Tensor, optimizer: Any) -> torch.Tensor | float:
+    """Rounded as upstream rounds it for the other groups, so that all get one factor."""
+    if optimizer.clip_grad <= 0:
+        return 1.0
+    return 1.0 / ((scaled_norm / optimizer.loss_scale + 1e-6) / optimizer.clip_grad).clamp(min=1.0)
+
+
+def _unscaled(gradients: list[torch.Tensor], factor: torch.Tensor | float) -> list[torch.Tensor]:
+    # Unscaled gradients underflow in fp16, which is why there is a loss scale. So Muon gets them in fp32.
+    return [(g.float() if g.dtype == torch.float16 else g).mul_(factor) for g in gradients]
+
+
+def _is_valid(norm: torch.Tensor) -> bool:
+    return 0 <= norm.item() < float("inf")
+
+
+def _partition_without_muon(upstream: Wrapper, self: Any, matrices: list[Any], *arguments: Any, **keywords: Any) -> Any:
+    """ZeRO-1/2 runs Muon at the end of backward. This keeps the raw gradients, and the call for `step` to make."""
+    if _IS_DUE in vars(self) or not matrices or not self._is_muon_group(matrices):
+        return upstream(self, matrices, *arguments, **keywords)
+    index = keywords["param_group_idx"]
+    vars(self).setdefault(_WAITING, {})[index] = (
+        self.all_grad_tensors[index],
+        lambda: self.get_flat_partition(matrices, *arguments, **keywords),  # through any other fix's wrapper too
+    )
+    with contextlib.ExitStack() as stack:
+        for matrix in matrices:
+            stack.enter_context(overridden(matrix, use_muon=False))
+        return upstream(self, matrices, *arguments, **keywords)
+
+
+def _step_zero12(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    muon_groups = [index for index, group in enumerate(self.bit16_groups) if self._is_muon_group(group)]
+    if not muon_groups:
+        return upstream(self, *arguments, **keywords)
+    waiting = vars(self).pop(_WAITING, {})
+    loss_scale = self.loss_scale  # upstream may double it before it unscales
+    self.groups_lacking_loss_scale.clear()
+    if self.cpu_offload:
+        self._wait_for_offload_copies()
+    norm = self.scaled_global_norm()
+    if not _is_valid(norm):
+        self._muon_pending_momentum.clear()
+    elif self.cpu_offload:
+        gradients = [self.single_partition_of_fp32_groups[index].grad for index in muon_groups]
+        _unscaled(gradients, _clip_factor(norm, self) / loss_scale)
+        with overridden(self, custom_loss_scaler=True, external_loss_scale=1.0):
+            self._apply_muon_updates_cpu_offload()
+    else:
+        for index, (gradients, run_muon) in waiting.items():
+            self.all_grad_tensors[index] = _unscaled(gradients, _clip_factor(norm, self) / loss_scale)
+            with overridden(self, **{_IS_DUE: True}):
+                self.averaged_gradients[index] = run_muon()
+        self.groups_lacking_loss_scale.clear()
+    unscale_and_clip = self.unscale_and_clip_grads
+
+    def unless_muon(gradients: list[torch.Tensor], total_norm: Any) -> None:
+        if not any(gradients[0] is self.single_partition_of_fp32_groups[index].grad for index in muon_groups):
+            unscale_and_clip(gradients, total_norm)
+
+    with overridden(
+        self,
+        scaled_global_norm=lambda: norm,
+        unscale_and_clip_grads=unless_muon,
+        _apply_muon_updates_cpu_offload=lambda: None,
+    ):
+        return upstream(self, *arguments, **keywords)
+
+
+def _muon_zero3(upstream: Wrapper, self: Any) -> None:
+    if not self.use_muon:
+        return upstream(self)
+    from deepspeed.runtime.utils import combine_grad_norm_groups
+
+    self.sub_groups_lacking_loss_scale.clear()
+    norms = vars(self)[_RAW_NORMS] = self._get_norm_groups()
+    if not _is_valid(norm := combine_grad_norm_groups(norms)):
+        return None  # upstream skips the step
+    factor = _clip_factor(norm, self) / self.loss_scale
+    for index in (index for index, is_muon in enumerate(self.sub_groups_using_muon) if is_muon):
+        master = self.fp32_partitioned_groups_flat[index]
+        if self._swappable_optimizer_subgroup(index):
+            self._optimizer_states_and_gradient_swap_in(index)
+            _unscaled([master.grad], factor)
+            self._writeback_swap_state(index, write_opt_state=False, write_gradients=True)
+        elif self.offload_optimizer:
+            _unscaled([master.grad], factor)
+        else:
+            self.averaged_gradients[index] = _unscaled(self.averaged_gradients[index], factor)
+        momentum = self.optimizer.state.get(master, {}).get(MOMENTUM)
+        if momentum is not None and momentum.dtype == torch.float16 and not self._swappable_optimizer_subgroup(index):
+            momentum.data = momentum.data.float()
+    dtypes = {name: getattr(self, name) for name in ("communication_data_type", "gradient_accumulation_dtype")}
+    widened = {name: torch.float32 for name, dtype in dtypes.items() if dtype == torch.float16}
+    with overridden(self, custom_loss_scaler=True, external_loss_scale=1.0, **widened):
+        upstream(self)
+    self.sub_groups_lacking_loss_scale.clear()
+
+
+def _norms_zero3(upstream: Wrapper, self: Any) -> Any:
+    return vars(self).pop(_RAW_NORMS, None) or upstream(self)
+
+
+def _unscale_zero3(upstream: Wrapper, self: Any, sub_group: int, *arguments: Any, **keywords: Any) -> None:
+    if not (self.use_muon and self.sub_groups_using_muon[sub_group]):
+        upstream(self, sub_group, *arguments, **keywords)
+
+
+FIX = Fix(
+    name="muon-clip",
+    wrong="ZeRO-1, 2 and 3 clip Muon's orthogonalised update, whose norm is far above 1 whatever the gradient was.",
+    link="https://github.com/deepspeedai/DeepSpeed/issues/8439",
+    remove_when="ZeRO takes its norm before it runs Muon.",
+    wraps={
+        f"{ZERO12}.get_flat_partition": _partition_without_muon,
+        f"{ZERO12}.step": _step_zero12,
+        f"{ZERO3}._apply_muon_to_accumulated_grads": _muon_zero3,
+        f"{ZERO3}._get_norm_groups": _norms_zero3,
+        f"{ZERO3}.unscale_and_clip_grads": _unscale_zero3,
+    },
+    uses=(
+        f"{ZERO12}._is_muon_group",
+        f"{ZERO12}._commit_muon_momentum",
+        f"{ZERO12}._muon_update_lacks_loss_scale",
+        f"{ZERO12}._apply_muon_updates_cpu_offload",
+        f"{ZERO12}._wait_for_offload_copies",
+        f"{ZERO3}._muon_update_lacks_loss_scale",
+        f"{ZERO3}._writeback_swap_state",
+        "deepspeed.runtime.utils:combine_grad_norm_groups",
+    ),
+)

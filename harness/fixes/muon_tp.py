@@ -1,0 +1,191 @@
+"""muon-tp: orthogonalise the whole matrix, so that Muon's step does not depend on the TP degree.
+
+Upstream still keeps the momentum, where it always does, but hands back Nesterov's direction in place of the update.
+Just before the weights move, the directions are joined across ranks and orthogonalised by upstream's own function.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from harness.fixes import partitions
+from harness.fixes.muon_exchange import Exchange, Matrix, Piece
+from harness.fixes.patching import BF16, ENGINE, ZERO3, ZERO12, Fix, Wrapper, overridden
+
+_MUON = "deepspeed.runtime.zero.muon.original_muon"
+_MUON_OPTIMIZER = "deepspeed.runtime.zero.muon.muon_optimizer"
+_STATE = "_roundtrip_whole_matrices"
+_direction_only = contextvars.ContextVar("direction_only", default=False)
+
+
+class _WholeMatrices:
+    """One engine's Muon matrices, and this rank's pieces of them."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+        self.exchange: Exchange | None = None
+        self.updates: dict[int, torch.Tensor] = {}
+        named = {parameter: name for name, parameter in engine.module.named_parameters()}
+        groups = partitions.base_optimizer(engine.optimizer).param_groups
+        # A rank whose shard is empty has the matrix in no group, so the list comes from the model.
+        # Muon for each head alone does not depend on TP already.
+        chosen = [p for p in named if getattr(p, "use_muon", False) and p.requires_grad and not _is_per_head(p)]
+        index_of = {parameter: index for index, parameter in enumerate(chosen)}
+        self.own = {
+            index_of[fragment.parameter]: (number, master, fragment)
+            for number, master in enumerate(partitions.masters(engine.optimizer))
+            for fragment in master.fragments
+            if fragment.parameter in index_of and groups[master.group].get("use_muon")
+        }
+        method_of = {p: groups[m.group].get("ns_method") for m in partitions.masters(engine.optimizer) for p in m.parameters}
+        usual_method = next(group.get("ns_method", "gram") for group in groups if group.get("use_muon"))
+        self.matrices = []
+        for parameter in chosen:
+            shard_map = partitions.shard_map(named[parameter], parameter)
+            shape = shard_map.shape if shard_map else tuple(getattr(parameter, "ds_shape", parameter.shape))
+            self.matrices.append(Matrix(shape, shard_map, method_of.get(parameter) or usual_method))
+
+    def orthogonalize(self, directions: dict[int, torch.Tensor]) -> None:
+        if self.exchange is None:
+            tp_rank = partitions.tp_rank(self.engine)
+            pieces = [Piece(index, tp_rank, held.start, held.count) for index, (_, _, held) in self.own.items()]
+            # At ZeRO-0 every DP rank has everything, so each TP group can work alone.
+            group = None if self.engine.zero_optimization() else self.engine.mpu.get_tensor_model_parallel_group()
+            self.exchange = Exchange(self.matrices, pieces, group, self.engine.device)
+        self.updates = self.exchange.run(directions, _orthogonalize)
+
+    def orthogonalize_master_gradients(self) -> None:
+        self.orthogonalize({index: held.of(master.tensor.grad) for index, (_, master, held) in self.own.items()})
+
+    def write_updates(self, only: int | None = None) -> None:
+        for index, (number, master, held) in self.own.items():
+            if only in (None, number):
+                held.of(master.tensor.grad).copy_(self.updates.pop(index))
+
+
+def _is_per_head(parameter: Any) -> bool:
+    return getattr(parameter, "muon_num_heads", None) is not None
+
+
+def _orthogonalize(direction: torch.Tensor, ns_method: str) -> torch.Tensor:
+    from deepspeed.runtime.zero.muon import original_muon
+
+    # With a beta of 0 the direction is the gradient that is passed in.
+    return original_muon.muon_update(direction, torch.zeros_like(direction), beta=0.0, ns_method=ns_method)
+
+
+def _muon_update(
+    upstream: Wrapper, gradient: torch.Tensor, momentum: torch.Tensor, beta: float = 0.95, **keywords: Any
+) -> torch.Tensor:
+    if not _direction_only.get() or keywords.get("num_heads") is not None:
+        return upstream(gradient, momentum, beta, **keywords)
+    # An overflow must reach the loss scaler and must not stay in the momentum.
+    momentum.copy_(momentum.lerp(gradient, 1 - beta).where(gradient.isfinite().all(), momentum))
+    return gradient.lerp(momentum, beta)
+
+
+@contextlib.contextmanager
+def _directions_only(optimizer: Any) -> Iterator[None]:
+    token = _direction_only.set(_STATE in vars(optimizer))
+    try:
+        yield
+    finally:
+        _direction_only.reset(token)
+
+
+def _without_newton_schulz(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    with _directions_only(self):
+        return upstream(self, *arguments, **keywords)
+
+
+def _configure(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> None:
+    upstream(engine, *arguments, **keywords)
+    base = partitions.base_optimizer(engine.optimizer)
+    if engine.autotp_size() > 1 and any(group.get("use_muon") for group in base.param_groups):
+        vars(engine.optimizer if engine.zero_optimization() else base)[_STATE] = _WholeMatrices(engine)
+
+
+def _exchange_all(whole: _WholeMatrices, optimizer: Any) -> None:
+    directions = {}
+    for index, (number, master, held) in whole.own.items():
+        gradients = [master.tensor.grad] if master.tensor.grad is not None else optimizer.averaged_gradients[number]
+        directions[index] = _within(gradients, held)
+    whole.orthogonalize(directions)
+
+
+def _within(gradients: list[torch.Tensor], held: partitions.Fragment) -> torch.Tensor:
+    """A fragment of a partition that is still a list of tensors. It lies in one of them."""
+    offset = held.offset
+    for gradient in gradients:
+        if offset < gradient.numel():
+            return gradient.reshape(-1)[offset : offset + held.count]
+        offset -= gradient.numel()
+    raise IndexError("the gradient partition is shorter than the weights'")
+
+
+def _step_partition(upstream: Wrapper, self: Any, number: int, *arguments: Any, **keywords: Any) -> Any:
+    """ZeRO steps one partition at a time. All are exchanged before the first, since ranks may split them differently."""
+    if whole := vars(self).get(_STATE):
+        if number == 0:
+            _exchange_all(whole, self)
+        whole.write_updates(number)
+    return upstream(self, number, *arguments, **keywords)
+
+
+def _prepare_bf16(upstream: Wrapper, self: Any) -> None:
+    with _directions_only(self):
+        upstream(self)
+    if whole := vars(self).get(_STATE):
+        whole.orthogonalize_master_gradients()
+        whole.write_updates()
+
+
+def _step_zero0(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Without ZeRO the optimizer runs Muon itself, one matrix at a time. It is handed the finished updates."""
+    if not (whole := vars(self).get(_STATE)):
+        return upstream(self, *arguments, **keywords)
+    from deepspeed.runtime.zero.muon import muon_optimizer, original_muon
+
+    directions, index_by_momentum = {}, {}
+    with torch.no_grad(), _directions_only(self):
+        for index, (_, master, _) in whole.own.items():
+            weight = master.tensor
+            momentum = self.state[weight].setdefault(partitions.MOMENTUM, torch.zeros_like(weight))
+            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            beta = self.param_groups[master.group]["momentum"]
+            directions[index] = original_muon.muon_update(gradient, momentum, beta).reshape(-1)
+            index_by_momentum[id(momentum)] = index
+    whole.orthogonalize(directions)
+    per_shard = muon_optimizer.muon_update
+
+    def finished(gradient: torch.Tensor, momentum: torch.Tensor, **keywords: Any) -> torch.Tensor:
+        if id(momentum) in index_by_momentum:
+            return whole.updates.pop(index_by_momentum[id(momentum)])
+        return per_shard(gradient, momentum, **keywords) if gradient.numel() else gradient
+
+    with overridden(muon_optimizer, muon_update=finished):
+        return upstream(self, *arguments, **keywords)
+
+
+FIX = Fix(
+    name="muon-tp",
+    wrong="Under AutoTP, Muon orthogonalises each shard alone, so its step changes with the TP degree.",
+    remove_when="DeepSpeed joins a matrix's TP shards before Newton-Schulz.",
+    wraps={
+        f"{_MUON_OPTIMIZER}:MuonWithAuxAdam.step": _step_zero0,
+        f"{_MUON}:muon_update": _muon_update,
+        f"{ENGINE}._configure_optimizer": _configure,
+        f"{ZERO12}.get_flat_partition": _without_newton_schulz,
+        f"{ZERO12}._apply_muon_updates_cpu_offload": _without_newton_schulz,
+        f"{ZERO12}._optimizer_step": _step_partition,
+        f"{ZERO3}._apply_muon_to_accumulated_grads": _without_newton_schulz,
+        f"{ZERO3}._optimizer_step": _step_partition,
+        f"{BF16}._prepare_muon_updates": _prepare_bf16,
+    },
+    uses=(f"{_MUON_OPTIMIZER}:muon_update", f"{ZERO12}._is_muon_group", "deepspeed.checkpoint.affine:ParamAffineMap"),
+)

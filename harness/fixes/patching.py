@@ -1,0 +1,109 @@
+"""What a fix is, and how it wraps upstream code reversibly."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import wrapt
+
+ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+ZERO12 = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
+ZERO3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+BF16 = "deepspeed.runtime.bf16_optimizer:BF16_Optimizer"
+
+Wrapper = Callable[..., Any]  # called with the upstream function, then with that function's arguments
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Fix:
+    name: str
+    wrong: str
+    remove_when: str
+    wraps: dict[str, Wrapper]  # by "module:Class.method"
+    uses: tuple[str, ...] = ()  # upstream names that the wrappers call
+    wraps_on_import: dict[str, Wrapper] = field(default_factory=dict)  # in packages that the script may never import
+    link: str | None = None
+    tested: str = ">=0.19.9,<=0.20.3"  # DeepSpeed releases
+    needed: str = ""  # the releases that have the defect; all, as far as is known, if empty
+
+
+@dataclass(frozen=True)
+class FixStatus:
+    """`state` is `applied`, `not applied`, `not needed` or `unsupported`; `detail` says why."""
+
+    name: str
+    state: Literal["applied", "not applied", "not needed", "unsupported"]
+    detail: str = ""
+
+
+def find(target: str) -> tuple[Any, str]:
+    """The object that holds `target`, and its name there. Raises AttributeError or ImportError if there is none."""
+    module, _, dotted = target.partition(":")
+    *holders, name = dotted.split(".")
+    holder = functools.reduce(getattr, holders, importlib.import_module(module))
+    getattr(holder, name)
+    return holder, name
+
+
+class Patches:
+    """One fix's wrappers. Once undone, a wrapper that something else has wrapped in turn only passes calls on."""
+
+    def __init__(self, on_unrecognised: Callable[[str], None]) -> None:
+        self.is_active = True
+        self.on_unrecognised = on_unrecognised
+        self._made: list[tuple[Any, str, Any, Any]] = []
+
+    def wrap(self, target: str, wrapper: Wrapper) -> None:
+        holder, name = find(target)
+        upstream = getattr(holder, name)
+
+        # Without __dict__: torch.compile marks its functions there, and would unwrap ours as if it were its own.
+        @functools.wraps(upstream, updated=())
+        def wrapped(*arguments: Any, **keywords: Any) -> Any:
+            return wrapper(upstream, *arguments, **keywords) if self.is_active else upstream(*arguments, **keywords)
+
+        setattr(holder, name, wrapped)
+        self._made.append((holder, name, upstream, wrapped))
+
+    def wrap_on_import(self, target: str, wrapper: Wrapper) -> None:
+        def imported(_: Any) -> None:
+            try:
+                if self.is_active:
+                    self.wrap(target, wrapper)
+            except AttributeError:
+                self.on_unrecognised(target)
+
+        module = target.partition(":")[0]
+        if module in sys.modules:
+            imported(None)
+        else:
+            wrapt.register_post_import_hook(imported, module)
+
+    def undo(self) -> None:
+        self.is_active = False
+        for holder, name, upstream, wrapped in reversed(self._made):
+            if vars(holder).get(name) is wrapped:
+                setattr(holder, name, upstream)
+
+
+@contextlib.contextmanager
+def overridden(instance: Any, **attributes: Any) -> Iterator[None]:
+    """Gives one object other attributes or methods for the length of a block."""
+    own = vars(instance)
+    before = {name: own.get(name, _ABSENT) for name in attributes}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _ABSENT:
+                del own[name]
+            else:
+                own[name] = value

@@ -1,0 +1,126 @@
+"""The parent's end of one fork server."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from harness.errors import HarnessError
+from harness.launch.server import python_command
+
+Event = dict[str, Any]
+
+_START_SECONDS = 600
+_COMMON = {"TORCHDYNAMO_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "0"}
+_BY_DEVICE = {
+    # One thread: results then do not depend on the core count, and the server has none to lose in a fork.
+    "cpu": {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+    "cuda": {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NVIDIA_TF32_OVERRIDE": "0", "OMP_NUM_THREADS": "1"},
+}
+# A launcher around the harness describes its own processes in these, not ours.
+_INHERITED_BY_MISTAKE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "MASTER_", "TORCHELASTIC_", "ACCELERATE_")
+
+
+class Connection:
+    def __init__(self, device: str, is_warm: bool) -> None:
+        self.is_alive = True
+        self._inboxes: dict[int, queue.SimpleQueue[Event]] = {}
+        self._lock = threading.Lock()
+        self._settled = threading.Event()
+        self._failure: str | None = None
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (closed in close)
+        their_commands, self._commands = os.pipe()
+        events, their_events = os.pipe()
+        try:
+            self.process = subprocess.Popen(
+                python_command("harness.launch.server", their_commands, their_events, "warm" if is_warm else "cold"),
+                pass_fds=(their_commands, their_events),
+                env=_environment(device),
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,  # Ctrl-C is for the parent, which then ends everything in order
+            )
+        finally:
+            os.close(their_commands)
+            os.close(their_events)
+        self._reader = threading.Thread(target=self._read, args=(events,), daemon=True)
+        self._reader.start()
+
+    def wait_until_ready(self) -> None:
+        if not self._settled.wait(_START_SECONDS):
+            raise HarnessError(f"importing torch and DeepSpeed took more than {_START_SECONDS} s")
+        if self._failure:
+            raise HarnessError(self._failure)
+
+    def subscribe(self, ticket: int) -> queue.SimpleQueue[Event]:
+        inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        with self._lock:
+            self._inboxes[ticket] = inbox
+            if not self.is_alive:
+                inbox.put({"kind": "gone"})
+        return inbox
+
+    def unsubscribe(self, ticket: int) -> None:
+        with self._lock:
+            del self._inboxes[ticket]
+
+    def send(self, **command: Any) -> None:
+        with self._lock, contextlib.suppress(BrokenPipeError):  # the reader tells everyone that the server is gone
+            unsent = json.dumps(command).encode() + b"\n"
+            while unsent and self._commands >= 0:
+                unsent = unsent[os.write(self._commands, unsent) :]
+
+    def close(self) -> None:
+        with self._lock:
+            if self._commands < 0:
+                return
+            os.close(self._commands)
+            self._commands = -1
+        try:
+            self.process.wait(2 if self._settled.is_set() else 0)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self._reader.join(5)
+        self._log.close()
+
+    def _read(self, events: int) -> None:
+        was_ready = False
+        with open(events, "rb") as stream:  # noqa: PTH123  (a descriptor)
+            for event in map(json.loads, stream):
+                if event["kind"] in ("ready", "broken"):
+                    was_ready = event["kind"] == "ready"
+                    self._failure = None if was_ready else f"torch and DeepSpeed cannot be imported: {event['message']}"
+                    self._settled.set()
+                elif inbox := self._inboxes.get(event["ticket"]):
+                    inbox.put(event)
+        if not was_ready and not self._failure:
+            self._failure = f"the fork server ended as it started. {self._last_output()}".strip()
+        with self._lock:
+            self.is_alive = False
+            for inbox in self._inboxes.values():
+                inbox.put({"kind": "gone"})
+        self._settled.set()
+
+    def _last_output(self) -> str:
+        try:
+            self._log.seek(0)
+            return self._log.read()[-1000:].decode(errors="replace")
+        except ValueError:
+            return ""
+
+
+def _environment(device: str) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED_BY_MISTAKE)}
+    # ninja lies beside the interpreter, even when its environment is not activated.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    return inherited | _COMMON | _BY_DEVICE[device] | {"DS_ACCELERATOR": device, "PATH": path}

@@ -1,0 +1,43 @@
+"""A function to run in fresh processes, one for each rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.results import Crash
+
+
+@dataclass
+class Job:
+    name: str  # of its files in `folder`
+    function: str  # "module:function", called with the rank and `arguments`
+    arguments: dict[str, Any]
+    folder: Path
+    timeout: float
+    ranks: int = 1
+    preload: tuple[str, ...] = ()  # slow imports, for the fork server to do once
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def file(self) -> Path:
+        return self.folder / f"{self.name}.job"
+
+    def rank_file(self, rank: int, suffix: str) -> Path:
+        return self.folder / f"{self.name}-rank{rank}.{suffix}"
+
+
+@dataclass
+class Outcome:
+    value: Any = None  # what rank 0 returned
+    crash: Crash | None = None
+
+
+def tail(path: Path, characters: int = 4000) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - characters))
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""

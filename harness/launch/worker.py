@@ -1,0 +1,91 @@
+"""One rank of one job, from the moment its process exists."""
+
+from __future__ import annotations
+
+import errno
+import faulthandler
+import json
+import os
+import pickle
+import pkgutil
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from harness import stages
+from harness.errors import HarnessError, RoundtripError
+from harness.launch.jobs import Job
+
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_MESSAGE_BYTES = 3500  # writes to a pipe are atomic up to 4096, and all ranks share one
+_LOW_DISK = 1 << 20
+
+
+def send(events: int, **event: Any) -> None:
+    os.write(events, json.dumps(event).encode() + b"\n")
+
+
+def work(events: int, ticket: int, job_file: str, rank: int) -> NoReturn:
+    """Reports, and then waits to be killed: gloo often aborts in its teardown, and a peer may still be reading."""
+
+    def report(kind: str, **more: Any) -> None:
+        send(events, ticket=ticket, rank=rank, kind=kind, **more)
+
+    job = None
+    try:
+        job = pickle.loads(Path(job_file).read_bytes())
+        _redirect_output(job, rank)
+        stages.listeners.append(lambda name, blame: report("stage", stage=name, blame=blame))
+        value = pkgutil.resolve_name(job.function)(rank, **job.arguments)
+        if rank == 0:
+            job.rank_file(rank, "result").write_bytes(pickle.dumps(value))
+        _flush()
+        report("done")
+    except BaseException as error:
+        stage, blame = stages.stage_of(error)
+        message = str(error) if isinstance(error, RoundtripError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+        if _is_out_of_space(error, job):
+            blame, message = "harness", f"the disk is full ({message})"
+        blame = "harness" if isinstance(error, HarnessError | MemoryError) else blame
+        try:
+            traceback.print_exc()
+            _flush()
+            if job:
+                job.rank_file(rank, "traceback").write_text(traceback.format_exc(), errors="replace")
+        except OSError:
+            pass
+        while len(json.dumps(message)) > _MESSAGE_BYTES:
+            message = message[: len(message) // 2] + "..."
+        report("failed", stage=stage, blame=blame, message=message)
+    while True:
+        signal.pause()
+
+
+def _redirect_output(job: Job, rank: int) -> None:
+    log = os.open(job.rank_file(rank, "log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable(log)
+    faulthandler.register(signal.SIGUSR1, os.open(job.rank_file(rank, "stack"), os.O_WRONLY | os.O_CREAT, 0o644))
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def _is_out_of_space(error: BaseException, job: Job | None) -> bool:
+    if isinstance(error, OSError) and error.errno in _OUT_OF_SPACE:
+        return True
+    try:
+        # torch reports a failed write as a RuntimeError that does not name the cause.
+        room = os.statvfs(job.folder) if job else None
+    except OSError:
+        return False
+    return room is not None and room.f_bavail * room.f_frsize < _LOW_DISK
+
+
+if __name__ == "__main__":
+    work(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))

@@ -1,0 +1,79 @@
+"""The step of a torch optimizer, on whole parameters, from the gradient that the engine's optimizer received."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from harness.reference import rounding
+from harness.reference.prediction import Prediction
+from harness.scenario.schema import Group, Scenario
+from harness.state.snapshot import MASTER, OWN_STATES, Key
+from harness.workload.optimizers import declared_options, optimizer_class
+
+
+def predict_update(
+    scenario: Scenario,
+    group: Group,
+    options: dict[str, Any],
+    states: dict[str, dict[str, Any]],
+    gradients: dict[str, torch.Tensor],
+    thorough: bool,
+) -> dict[Key, Prediction]:
+    """The master weight and every optimizer state of each parameter in `gradients`, after the step."""
+
+    def step(dtype: torch.dtype, options: dict[str, Any], dither: torch.Generator | None = None) -> dict[Key, Any]:
+        def given(value: Any, like: torch.Tensor) -> Any:
+            if not isinstance(value, torch.Tensor):
+                # DeepSpeed's Adam kernels count in ints, torch's optimizers in tensors.
+                return torch.tensor(float(value)) if isinstance(value, int) and ":" not in group.type else value
+            if not value.is_floating_point() or (value.ndim == 0 and (like.ndim or value == value.round())):
+                return value.clone()
+            return rounding.dithered(value, torch.float32, dither) if dither else value.to(dtype, copy=True)
+
+        weights = {name: states[name][MASTER].to(dtype, copy=True).requires_grad_() for name in gradients}
+        optimizer = optimizer_class(group.type)(list(weights.values()), **declared_options(scenario, group))
+        optimizer.param_groups[0].update(options)
+        optimizer.param_groups[0].update({name: False for name in ("fused", "capturable") if options.get(name)})
+        for name, weight in weights.items():
+            gradient = gradients[name]
+            weight.grad = rounding.dithered(gradient, torch.float32, dither) if dither else gradient.to(dtype, copy=True)
+            if own := {key: given(value, weight) for key, value in states[name].items() if key not in OWN_STATES}:
+                optimizer.state[weight] = own
+        optimizer.step()
+        after = {name: {MASTER: weight.detach(), **optimizer.state[weight]} for name, weight in weights.items()}
+        return {(name, key): value for name, own in after.items() for key, value in own.items() if value is not None}
+
+    exact = step(torch.float64, options)
+    probes = [step(torch.float32, options)]
+    if thorough:
+        # Compiled kernels hold the options in fp32, where 1 - 0.999 is off by one part in 100,000.
+        probes.append(step(torch.float64, {name: _as_float32(value) for name, value in options.items()}))
+        generator = torch.Generator().manual_seed(0)
+        probes += [step(torch.float64, options, generator) for _ in range(rounding.PROBES)]
+    return {
+        key: _bounded(value, states[key[0]].get(key[1]), [probe[key] for probe in probes], key[1] == MASTER)
+        for key, value in exact.items()
+    }
+
+
+def _bounded(exact: Any, before: Any, probes: list[Any], is_weight: bool) -> Prediction:
+    if isinstance(exact, float):
+        exact, probes = torch.tensor(exact, dtype=torch.float64), [torch.tensor(p, dtype=torch.float64) for p in probes]
+    if not isinstance(exact, torch.Tensor) or not exact.is_floating_point():
+        return Prediction(exact)
+    exact = exact.double()
+    start = before.double() if isinstance(before, torch.Tensor) and before.shape == exact.shape else torch.zeros(())
+    # Storing a value costs its own spacing, twice with weight decay. Only what exceeds that is the update's noise.
+    storage = 2 * rounding.spacing(torch.maximum(exact.abs(), start.abs()), torch.float32)
+    noise = max(rounding.peak(((probe - exact).abs() - storage).clamp(min=0)) for probe in probes)
+    arithmetic = rounding.UPDATE_ROUNDINGS * rounding.unit(torch.float32) * rounding.peak(exact - start)
+    bound = storage + arithmetic + rounding.margin(exact.numel()) * noise
+    return Prediction(exact, bound, origin=start if is_weight else None)
+
+
+def _as_float32(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_as_float32, value))
+    return torch.tensor(value, dtype=torch.float32).item() if isinstance(value, float) else value

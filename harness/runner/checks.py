@@ -1,0 +1,170 @@
+"""The four checks, on what the ranks wrote down. Runs in a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.checkpoint.reading import open_checkpoint
+from harness.engine.paths import PhasePaths
+from harness.errors import CheckpointError
+from harness.reference.step import Reference, ReferenceStep
+from harness.results import Check, CheckName, Comparison, Difference, Step
+from harness.runner import continuation
+from harness.runner.findings import Findings
+from harness.scenario.raw_config import phase_config
+from harness.scenario.schema import Scenario
+from harness.stages import stage
+from harness.state import snapshot as names
+from harness.state.compare import compare_snapshots
+from harness.state.records import FRESH, Moment, read_moment
+from harness.state.snapshot import Snapshot
+from harness.workload.lookup import search_beside
+from harness.workload.tasks import Task
+
+_MOST_DIFFERENCES = 200
+
+
+def run_checks(rank: int, scenario: Scenario, folder: Path, work: Path, converted: list[int]) -> Findings:
+    """Checks as much as the run got through. `converted` lists the phases whose conversion ended well."""
+    search_beside(folder)
+    with stage("checking", "harness"):
+        judge = _Judge(Reference(Task(scenario, folder)), work)
+        saved = None
+        for phase in range(len(scenario.phases)):
+            saved = judge.check_phase(phase, saved)
+            if saved is None:
+                break
+            if phase in converted:
+                judge.check_conversion(phase, saved)
+        return judge.findings
+
+
+@dataclass
+class _Tally:
+    """One check, over the steps of a phase."""
+
+    name: CheckName
+    phase: int
+    exact: bool
+    elements: int = 0
+    differences: list[Difference] = field(default_factory=list)
+    failed_steps: list[int] = field(default_factory=list)
+
+    def add(self, step: int, comparison: Comparison) -> None:
+        self.elements += comparison.elements
+        if comparison.differences:
+            for difference in comparison.differences:
+                difference.step = step
+            self.differences = self.differences or comparison.differences[:_MOST_DIFFERENCES]
+            self.failed_steps.append(step)
+
+    def check(self) -> Check:
+        passed = self.elements > 0 and not self.failed_steps
+        return Check(self.name, self.phase, passed, self.elements, self.exact, self.differences, self.failed_steps)
+
+
+class _Judge:
+    def __init__(self, reference: Reference, work: Path) -> None:
+        self.reference, self.scenario, self.work = reference, reference.scenario, work
+        self.findings = Findings()
+        self.applied = 0  # steps that were not skipped, which is what a schedule counts
+
+    def check_phase(self, phase: int, saved: Snapshot | None) -> Snapshot | None:
+        """Returns the state at the phase's end, or None if it did not get there."""
+        start = self.scenario.steps_before(phase)
+        first = self._moment(phase, start)
+        if first is None:
+            return None
+        self.findings.note_layout(first.state)
+        if saved:
+            fresh = self._moment(phase, FRESH)
+            self._single("restore", phase, start, compare_snapshots(*_comparable(saved, first.state), fresh and fresh.state))
+        reference = _Tally("reference", phase, exact=False)
+        resumed = _Tally("continue", phase, exact=bool(saved) and _is_same_layout(self.scenario, phase))
+        before, uninterrupted, reached = first.state, saved, start
+        for number, moment in self._moments(phase):
+            if unusable := self.reference.unusable(before):
+                reference.add(number, Comparison(differences=unusable))
+                break
+            step = ReferenceStep(self.reference, phase, number, self.applied, before, moment)
+            comparison = step.compare()
+            reference.add(number, comparison)
+            self.findings.steps.append(_history(step, number, comparison))
+            if uninterrupted and (other := self._moment(phase - 1, number)):
+                resumed.add(number, self._continuation(resumed.exact, step, number, uninterrupted, other, before is first.state))
+                uninterrupted = other.state
+            self.applied += not step.skipped
+            before, reached = moment.state, number
+        self.findings.checks += [tally.check() for tally in (resumed, reference) if tally.elements or tally.failed_steps]
+        return before if reached == self.scenario.steps_before(phase + 1) else None
+
+    def check_conversion(self, phase: int, saved: Snapshot) -> None:
+        try:
+            converted = open_checkpoint(PhasePaths(self.work, self.scenario, phase).universal).snapshot()
+            # The working weights are the master weights, rounded, and a universal checkpoint leaves them out.
+            comparison = compare_snapshots(*_comparable(saved.without(names.WORKING), converted))
+        except CheckpointError as error:
+            comparison = Comparison(differences=[Difference("<checkpoint>", "files", expected="readable", actual=str(error))])
+        self._single("convert", phase, self.scenario.steps_before(phase + 1), comparison)
+
+    def _continuation(
+        self, exact: bool, step: ReferenceStep, number: int, before: Snapshot, after: Moment, is_first: bool
+    ) -> Comparison:
+        if exact:
+            return continuation.compare_exactly(after, step.after)
+        if unusable := self.reference.unusable(before):
+            return Comparison(differences=unusable)
+        uninterrupted = ReferenceStep(self.reference, step.phase - 1, number, self.applied, before, after)
+        # The first step is held to the saved state, so that what a load lost cannot excuse what follows from it.
+        resumed = ReferenceStep(self.reference, step.phase, number, self.applied, before, step.after) if is_first else step
+        return continuation.compare_within_rounding(uninterrupted, resumed)
+
+    def _single(self, name: CheckName, phase: int, step: int, comparison: Comparison) -> None:
+        tally = _Tally(name, phase, exact=True)
+        tally.add(step, comparison)
+        self.findings.checks.append(tally.check())
+
+    def _moment(self, phase: int, moment: int | str) -> Moment | None:
+        return read_moment(PhasePaths(self.work, self.scenario, phase).folder, moment, self.scenario.phases[phase].ranks)
+
+    def _moments(self, phase: int) -> Iterator[tuple[int, Moment]]:
+        for number in range(self.scenario.steps_before(phase) + 1, self.scenario.steps_before(phase + 1) + 1):
+            if (moment := self._moment(phase, number)) is None:
+                return
+            yield number, moment
+
+
+def _is_same_layout(scenario: Scenario, phase: int) -> bool:
+    def layout(index: int) -> object:
+        own = scenario.phases[index]
+        return own.zero, own.dp, own.tp, own.accumulate, phase_config(scenario, index)
+
+    return layout(phase - 1) == layout(phase)
+
+
+def _comparable(saved: Snapshot, loaded: Snapshot) -> tuple[Snapshot, Snapshot]:
+    """Buffers such as BatchNorm's statistics differ between ranks by design. Those that agreed at the save must still."""
+    local = {conflict.param for conflict in saved.conflicts if conflict.state == names.BUFFER}
+    first, second = (
+        Snapshot(state.values, state.regions, [conflict for conflict in state.conflicts if conflict.param not in local])
+        for state in (saved, loaded)
+    )
+    return first, second
+
+
+def _history(step: ReferenceStep, number: int, comparison: Comparison) -> Step:
+    groups = range(len(step.options))
+    norms = step.after.gradient_norms
+    return Step(
+        phase=step.phase,
+        step=number,
+        loss=step.after.loss,
+        skipped=step.skipped,
+        lr=[step.before.values.get((names.group_name(index), "lr"), float("nan")) for index in groups],
+        reference_lr=[options.get("lr", float("nan")) for options in step.options],
+        gradient_norm=norms[0] if norms and step.layout.zero else None,
+        reference_gradient_norm=step.gradients.exact.norm,
+        error_to_bound=comparison.worst,
+    )

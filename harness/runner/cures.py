@@ -1,0 +1,40 @@
+"""Finds, by running the case again, which of the fixes that were off would make it pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from harness.scenario.raw_config import phase_config, setting
+from harness.scenario.schema import Scenario
+
+
+def relevant_fixes(scenario: Scenario) -> list[str]:
+    """The fixes that can change what this scenario does."""
+
+    def is_set(option: str) -> bool:
+        configs = (phase_config(scenario, index) for index in range(len(scenario.phases)))
+        return any(setting(config, f"zero_optimization.{option}") for config in configs)
+
+    has_tp = any(phase.tp > 1 for phase in scenario.phases)
+    can_matter = {
+        "muon-clip": scenario.uses_muon,
+        "muon-tp": scenario.uses_muon and has_tp and scenario.orthogonalize == "whole",
+        "warmup-lr": bool(scenario.scheduler and scenario.scheduler.options.get("warmup_max_lr") == "auto"),
+        "universal": any(phase.resume == "universal" for phase in scenario.phases[1:]),
+        "adagrad-rebuild": any(group.type == "Adagrad" for group in scenario.optimizer),
+        "muon-momentum": is_set("save_muon_momentum_buffer_in_memory"),
+        "elastic-checkpoint": is_set("elastic_checkpoint"),
+    }
+    return [name for name, matters in can_matter.items() if matters]
+
+
+def find_cure(scenario: Scenario, passes_with: Callable[[list[str]], bool]) -> list[str]:
+    """A set of further fixes with which it passes, and without any one of which it does not. Empty if there is none."""
+    cure = [name for name in relevant_fixes(scenario) if name not in scenario.fixes]
+    if not cure or not passes_with(scenario.fixes + cure):
+        return []
+    for name in list(cure):
+        rest = [other for other in cure if other != name]
+        if rest and passes_with(scenario.fixes + rest):
+            cure = rest
+    return cure

@@ -1,0 +1,139 @@
+"""A fork server and everything that cases share: the unit that the command, pytest and the fuzzer all drive."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import shlex
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness.errors import HarnessError, ScenarioError
+from harness.launch.jobs import Job
+from harness.launch.launcher import Launcher
+from harness.results import Crash, Result
+from harness.runner.case_run import CaseRun, blank_result, slow_imports
+from harness.runner.cures import find_cure
+from harness.scenario.cases import Case, to_yaml
+from harness.scenario.problems import Problem
+from harness.scenario.schema import HuggingFace, parse_fixes
+
+_PREFLIGHT_SECONDS = 600
+_COMPILE_SECONDS = 3600
+
+
+class Session:
+    def __init__(self, *, work: Path | None = None, keep_failed: bool = True, find_cures: bool = True) -> None:
+        self.work, self.keep_failed, self.find_cures = work, keep_failed, find_cures
+        self.launcher = Launcher()
+        self.environment: dict[str, Any] = {}
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.launcher.close()
+
+    def prepare(self, cases: list[Case], on_stage: Callable[[str], None] = lambda _: None) -> None:
+        """Raises ScenarioError for a case that cannot run, and compiles what the others need. Starts no rank."""
+        for case in cases:
+            _require_extras(case)
+        errors = []
+        for folder in dict.fromkeys(case.folder for case in cases):
+            own = [case for case in cases if case.folder == folder]
+            on_stage("starting")
+            arguments = {"scenarios": [case.scenario for case in own], "folder": folder}
+            imports = tuple(dict.fromkeys(module for case in own for module in slow_imports(case.scenario)))
+            found = self._helper("harness.runner.preflight:inspect_all", arguments, _PREFLIGHT_SECONDS + len(own), imports)
+            self.environment = found["environment"]
+            errors += [str(own[index].error(Problem(*problem))) for index, problem in found["problems"].items()]
+            for name in [] if errors else found["ops"]:
+                on_stage(f"compiling {name.removesuffix('Builder')}, once; this takes about a minute")
+                self._helper("harness.engine.ops:build", {"name": name}, _COMPILE_SECONDS)
+        if errors:
+            raise ScenarioError("\n".join(dict.fromkeys(errors)))
+
+    def run(self, case: Case, on_stage: Callable[[str], None] = lambda _: None) -> Result:
+        """Runs a case that has been prepared."""
+        started = time.monotonic()
+        result = self._attempt(case, on_stage, self.keep_failed)
+
+        def passes_with(fixes: list[str]) -> bool:
+            on_stage("looking for a fix that cures it")
+            scenario = case.scenario.model_copy(update={"fixes": parse_fixes(fixes), "expect": []})
+            return self._attempt(replace(case, scenario=scenario), lambda _: None, keep=False).verdict == "passed"
+
+        has_hung = result.crash is not None and result.crash.kind == "timeout"
+        if self.find_cures and result.verdict == "failed" and (result.failed_checks or result.crash) and not has_hung:
+            result.cure = find_cure(case.scenario, passes_with)
+        result.seconds = time.monotonic() - started
+        return result
+
+    def _attempt(self, case: Case, on_stage: Callable[[str], None], keep: bool) -> Result:
+        result, work = blank_result(case), None
+        try:
+            work = self._new_folder(case.scenario.name)
+            (work / "scenario.yaml").write_text(to_yaml(case.scenario), encoding="utf-8")
+            result = CaseRun(case, self.launcher, work, on_stage, {}).run(self.environment["deepspeed"])
+        except (OSError, HarnessError) as error:
+            result.crash = Crash("exception", "harness", str(error))
+        finally:
+            is_bad = result.verdict in ("failed", "error") and not self.launcher.is_closed
+            # On a full disk, what is kept would fail the other cases too.
+            is_full = result.crash is not None and re.search("disk is full|No space left|quota", result.crash.message)
+            if work and keep and is_bad and not is_full:
+                result.kept = str(work)
+            elif work:
+                shutil.rmtree(work, ignore_errors=True)
+        if is_bad:
+            result.replay = _replay_command(case, result.kept)
+        return result
+
+    def _new_folder(self, name: str) -> Path:
+        if self.work:
+            self.work.mkdir(parents=True, exist_ok=True)
+        # The stock converter puts this path in globs and regular expressions.
+        prefix = f"roundtrip-{re.sub(r'[^A-Za-z0-9-]+', '-', name)[:40]}-"
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=self.work)).absolute()
+
+    def _helper(self, function: str, arguments: dict[str, Any], timeout: float, preload: tuple[str, ...] = ()) -> Any:
+        try:
+            folder = self._new_folder("start")
+            try:
+                outcome = self.launcher.run(Job("start", function, arguments, folder, timeout, preload=preload))
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+        except OSError as error:
+            raise HarnessError(f"a working folder cannot be used: {error}") from None
+        if outcome.crash:
+            outcome.crash.rank = None
+            raise (ScenarioError if outcome.crash.blame == "input" else HarnessError)(str(outcome.crash))
+        return outcome.value
+
+
+def _require_extras(case: Case) -> None:
+    scenario = case.scenario
+    needs = {"accelerate": ["accelerate"], "trainer": ["transformers", "accelerate"]}.get(scenario.frontend, [])
+    needs = ["transformers"] * isinstance(scenario.model, HuggingFace) + needs
+    if missing := next((package for package in needs if importlib.util.find_spec(package) is None), None):
+        extra = "transformers" if "transformers" in needs else "accelerate"
+        raise HarnessError(
+            f"{case.document.path}: {case.name} needs {missing}, which is not installed. Install the harness with its "
+            f"[{extra}] extra, or run: pip install {' '.join(dict.fromkeys(needs))}"
+        )
+
+
+def _replay_command(case: Case, kept: str | None) -> str | None:
+    if not case.document.path.is_file():
+        return kept and shlex.join(["roundtrip", "run", str(Path(kept, "scenario.yaml"))])
+    fixes = case.scenario.fixes
+    words = ["roundtrip", "run", str(case.document.path), *["--case", case.name] * bool(case.labels)]
+    return shlex.join([*words, "--fixes", "all" if fixes == parse_fixes("all") else ",".join(fixes) or "none"])

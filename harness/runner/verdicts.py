@@ -1,0 +1,84 @@
+"""Turns checks and crashes into a verdict, given the defects that the scenario expects."""
+
+from __future__ import annotations
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from harness.results import Check, Result
+from harness.scenario.schema import Expectation, Scenario
+
+# What else a defect fails, in its own phase or later, merely because of itself.
+_CONSEQUENCES = {
+    "convert": ("restore", "continue", "reference"),
+    "restore": ("continue", "reference"),
+    "continue": ("reference",),
+    "reference": (),
+}
+
+
+def applicable(scenario: Scenario, deepspeed: str) -> list[Expectation]:
+    version = Version(deepspeed).base_version
+    return [
+        expectation
+        for expectation in scenario.expect
+        if version in SpecifierSet(expectation.versions or "") and expectation.unless not in scenario.active_fixes
+    ]
+
+
+def decide(result: Result, expectations: list[Expectation], unchecked: str | None) -> None:
+    if result.crash and result.crash.blame != "code under test":
+        # A difference that was found before the harness broke still stands.
+        result.verdict = "failed" if result.failed_checks and not expectations else "error"
+    elif unchecked and not result.crash and not any(check.differences for check in result.checks):
+        result.verdict, result.reason = "error", unchecked
+    elif not expectations:
+        result.verdict = "failed" if result.crash or result.failed_checks else "passed"
+    elif surprise := _surprise(result, expectations):
+        result.verdict, result.reason = "failed", surprise
+    else:
+        result.verdict = "xfailed"
+        result.reason = "; ".join(expectation.reason or describe(expectation) for expectation in expectations)
+
+
+def describe(expectation: Expectation) -> str:
+    parts = [f"{' and '.join(expectation.check) or 'a check'} to fail"] * bool(expectation.check or expectation.state)
+    if expectation.state:
+        parts[0] += f" on {expectation.state}"
+    if expectation.error:
+        parts.append(f"an error with {expectation.error!r}")
+    return f"expected {', and '.join(parts)}"
+
+
+def _surprise(result: Result, expectations: list[Expectation]) -> str | None:
+    crash_text = str(result.crash or "")
+    named: list[Check] = []
+    for expectation in expectations:
+        matches = [check for check in result.failed_checks if _matches(check, expectation)]
+        is_unmet = set(expectation.check) - {check.name for check in matches} or (expectation.state and not matches)
+        if is_unmet or (expectation.error and expectation.error not in crash_text):
+            outcome = "it failed in another way" if result.crash or result.failed_checks else "it passed"
+            return f"{describe(expectation)}, but {outcome}"
+        named += matches
+    if result.crash and not any(expectation.error for expectation in expectations):
+        return "it failed as expected, and crashed as well"
+    for check in result.failed_checks:
+        if not any(check is cause or _follows(check, cause) for cause in named):
+            return f"it failed as expected, and {check.name} of phase {check.phase} failed as well"
+    return None
+
+
+def _matches(check: Check, expectation: Expectation) -> bool:
+    has_state = any(difference.state == expectation.state for difference in check.differences)
+    if expectation.state and not has_state:
+        return False
+    return check.name in expectation.check if expectation.check else has_state
+
+
+def _follows(check: Check, cause: Check) -> bool:
+    if cause.name == "reference" and check.name == "continue":
+        # At another layout a wrong step is wrong in another way, so the two runs part.
+        return not check.exact and check.phase >= cause.phase
+    is_later = check.phase >= cause.phase + (cause.name == "convert")
+    # A wrong step that goes on being wrong shows in other states later.
+    return is_later and (check.name in _CONSEQUENCES[cause.name] or check.name == cause.name == "reference")

@@ -1,0 +1,179 @@
+"""The `deepspeed` key: a raw config, merged over the generated one.
+
+The reference is computed from the scenario. So a raw value for something that the scenario also describes either
+fills in what the scenario left out or agrees with it; if it won silently, the run would not be the one declared.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from harness.errors import ScenarioError
+from harness.scenario import vocabulary
+from harness.scenario.problems import Problem
+from harness.scenario.schema import RawConfig, Scenario
+from harness.scenario.source import MAX_DEPTH, KeyPath, read_text
+from harness.scenario.vocabulary import brief
+
+# Keys of optimizer.params that choose a kernel and leave the mathematics alone.
+KERNEL_OPTIONS = ("torch_adam", "foreach", "fp32_optimizer_states")
+
+
+def read_config(path: Path) -> RawConfig:
+    """A DeepSpeed config file, in the lenient JSON that DeepSpeed itself reads."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> RawConfig:
+        if duplicate := next((key for index, (key, _) in enumerate(pairs) if key in dict(pairs[:index])), None):
+            line = text.count("\n", 0, max(text.rfind(f'"{duplicate}"'), 0)) + 1
+            raise ScenarioError(f"{path}:{line}: duplicate key {brief(duplicate)}")
+        return dict(pairs)
+
+    text = read_text(path)
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.lstrip().startswith("\u201c"):
+            raise ScenarioError(f'{path}:{number}: a key is in curly quotes; JSON needs straight ones (")')
+    try:
+        config = hjson.loads(text, object_pairs_hook=unique)
+    except hjson.HjsonDecodeError as error:
+        raise ScenarioError(f"{path}:{error.lineno}: invalid JSON: {error.msg}") from None
+    except (RecursionError, IndexError, OverflowError):
+        raise ScenarioError(f"{path}:1: invalid JSON: it is cut short, or nested deeper than {MAX_DEPTH}") from None
+    if not isinstance(config, dict) or not config:
+        raise ScenarioError(f"{path}:1: expected a DeepSpeed config, which is a JSON object with settings in it")
+    return config
+
+
+def merged(base: RawConfig, over: RawConfig) -> RawConfig:
+    result = copy.deepcopy(base)
+    for key, value in over.items():
+        both_sections = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if both_sections else copy.deepcopy(value)
+    return result
+
+
+def setting(config: RawConfig, dotted: str, default: Any = None) -> Any:
+    value: Any = config
+    for key in dotted.split("."):
+        if not isinstance(value, dict) or value.get(key) is None:
+            return default
+        value = value[key]
+    return value
+
+
+def without_auto(config: RawConfig) -> RawConfig:
+    """`config` without its "auto" values, so that the generated value or DeepSpeed's default stands."""
+    return {
+        key: without_auto(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value != "auto" or key == "warmup_max_lr"
+    }
+
+
+def phase_config(scenario: Scenario, phase: int) -> RawConfig:
+    return merged(scenario.deepspeed, scenario.phases[phase].deepspeed)
+
+
+def offloads_optimizer(config: RawConfig) -> bool:
+    device = setting(config, "zero_optimization.offload_optimizer.device", "none")
+    return device != "none" or bool(setting(config, "zero_optimization.cpu_offload"))
+
+
+def resolve_raw_configs(data: dict[str, Any], folder: Path) -> None:
+    """Replaces each path with its file's content, and fills keys that the scenario left out from the shared config."""
+    phases = data["phases"] if isinstance(data.get("phases"), list) else [data.get("phases")]
+    holders: list[tuple[KeyPath, Any]] = [((), data), *((("phases", n), phase) for n, phase in enumerate(phases))]
+    for keys, holder in holders:
+        if isinstance(holder, dict) and isinstance(holder.get("deepspeed"), str):
+            try:
+                holder["deepspeed"] = read_config(folder / holder["deepspeed"].replace("\\", "/"))
+            except ScenarioError as error:
+                raise Problem((*keys, "deepspeed"), str(error)) from None
+        if isinstance(holder, dict) and isinstance(holder.get("deepspeed"), dict):
+            holder["deepspeed"] = without_auto(holder["deepspeed"])
+    shared = data.get("deepspeed")
+    if not isinstance(shared, dict):
+        return
+    for key, value in _scenario_values(shared):
+        if value != "fp32":
+            data.setdefault(key, value)
+    for phase in filter(lambda phase: isinstance(phase, dict), phases):
+        own = phase["deepspeed"] if isinstance(phase.get("deepspeed"), dict) else {}
+        for key, value in _phase_values(merged(shared, own)):
+            phase.setdefault(key, value)
+
+
+def _scenario_values(config: RawConfig) -> Iterator[tuple[str, Any]]:
+    if (clip := setting(config, "gradient_clipping")) is not None:
+        yield "clip", clip
+    for section, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
+        if setting(config, f"{section}.enabled"):
+            yield "precision", precision
+    if (name := setting(config, "scheduler.type")) and isinstance(options := setting(config, "scheduler.params", {}), dict):
+        yield "scheduler", {"type": name, **options}
+
+
+def _phase_values(config: RawConfig) -> Iterator[tuple[str, Any]]:
+    sources = {
+        "zero": "zero_optimization.stage",
+        "accumulate": "gradient_accumulation_steps",
+        "tp": "tensor_parallel.autotp_size",
+    }
+    for key, dotted in sources.items():
+        if (value := setting(config, dotted)) is not None:
+            yield key, (value or 1) if key == "tp" else value
+
+
+def check_agreement(scenario: Scenario) -> None:
+    for index, phase in enumerate(scenario.phases):
+        for keys, config in ((("deepspeed",), scenario.deepspeed), (("phases", index, "deepspeed"), phase.deepspeed)):
+            for section in ("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "tensor_parallel", "checkpoint"):
+                if not isinstance(config.get(section, {}), dict):
+                    raise Problem((*keys, section), f"expected a mapping, not {brief(config[section])}")
+        config = phase_config(scenario, index)
+        place = ("phases", index, "deepspeed") if phase.deepspeed else ("deepspeed",)
+        for name, raw, declared in _claims(scenario, index, config):
+            if raw != declared:
+                raise Problem(
+                    place,
+                    f"the raw config has {name} {brief(raw)}, and phase {index} of the scenario has {brief(declared)}; "
+                    'make them agree, or set it to "auto" in the raw config',
+                )
+
+
+def _claims(scenario: Scenario, index: int, config: RawConfig) -> Iterator[tuple[str, Any, Any]]:
+    """Each thing that both describe: its name, the raw config's value and the scenario's."""
+    phase = scenario.phases[index]
+    for key, value in _phase_values(config):
+        yield key, value, getattr(phase, key)
+    for key, value in _scenario_values(config):
+        if key != "scheduler":
+            yield key, value, getattr(scenario, key)
+    declared = scenario.scheduler.model_dump() if scenario.scheduler else {}
+    direct = {
+        "train_batch_size": scenario.rows,
+        "train_micro_batch_size_per_gpu": scenario.rows // (phase.dp * phase.accumulate),
+        f"{scenario.precision}.enabled": True,
+        "checkpoint.load_universal": index > 0 and phase.resume == "universal",
+        "scheduler.type": declared.get("type"),
+    }
+    for dotted, value in direct.items():
+        if setting(config, dotted) is not None:
+            yield dotted, setting(config, dotted), value
+    for section in ("scheduler", "optimizer"):
+        if not isinstance(setting(config, f"{section}.params", {}), dict):
+            yield f"{section}.params", setting(config, f"{section}.params"), {}
+    for option, value in setting(config, "scheduler.params", {}).items():
+        yield f"scheduler.params.{option}", value, declared.get(option)
+    if name := setting(config, "optimizer.type"):
+        kind = vocabulary.MUON if scenario.uses_muon else "+".join({group.type: 0 for group in scenario.optimizer})
+        yield "optimizer.type", str(name).lower(), kind.lower()
+    for option, value in setting(config, "optimizer.params", {}).items():
+        if option not in KERNEL_OPTIONS:
+            users = [group for group in scenario.optimizer if option in vocabulary.OPTIMIZERS.get(group.type, ())]
+            for group in users or scenario.optimizer:
+                yield f"optimizer.params.{option}", value, group.options.get(option)

@@ -1,0 +1,127 @@
+"""Rules that span several keys of a scenario."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from harness.scenario import vocabulary
+from harness.scenario.parameters import assign_groups, declared_parameters, matching
+from harness.scenario.problems import Problem
+from harness.scenario.schema import Mlp, Scenario, Scheduler, Tensors, Transformer
+from harness.scenario.source import KeyPath
+from harness.scenario.vocabulary import brief, unknown
+
+_SWITCHES = {"amsgrad", "maximize", "nesterov", "centered", "foreach", "fused", "capturable", "differentiable"}
+_SWITCHES |= {"decoupled_weight_decay", "cycle_momentum", "three_phase", "lr_range_test_staircase"}
+_CHOICES = {
+    "ns_method": ("gram", "standard"),
+    "warmup_type": ("log", "linear"),
+    "mode": ("triangular", "triangular2", "exp_range"),
+    "scale_mode": ("cycle", "iterations"),
+    "anneal_strategy": ("cos", "linear"),
+}
+_PAIRS = ("betas", "etas", "step_sizes")
+
+
+def check_rules(scenario: Scenario) -> None:
+    """Raises the first `Problem`. Globs on `hf` and `custom` models wait until the model is built."""
+    _check_groups(scenario)
+    if scenario.scheduler:
+        _check_scheduler(scenario.scheduler, len(scenario.optimizer))
+    _check_model(scenario)
+    _check_phases(scenario)
+    for index, expectation in enumerate(scenario.expect):
+        if not (expectation.check or expectation.state or expectation.error):
+            raise Problem(("expect", index), "say what must fail: a 'check', a 'state' or an 'error'")
+    for index, mark in enumerate(scenario.marks):
+        if not mark.isidentifier() or mark.startswith("_") or mark in ("skip", "skipif", "xfail", "parametrize"):
+            raise Problem(("marks", index), f"{brief(mark)} cannot be a marker; use a plain word of your own")
+    if (parameters := declared_parameters(scenario.model)) is not None:
+        assign_groups(scenario, parameters)
+        if isinstance(scenario.model, Tensors):
+            matching(scenario.model.unused, parameters, ("model", "unused"))
+
+
+def _check_groups(scenario: Scenario) -> None:
+    for index, group in enumerate(scenario.optimizer):
+        if group.type not in vocabulary.OPTIMIZERS:
+            continue
+        for option, value in group.options.items():
+            keys = ("optimizer", index, option)
+            if option not in vocabulary.OPTIMIZERS[group.type]:
+                raise Problem(keys, unknown("key", option, ["params", "type", *vocabulary.OPTIMIZERS[group.type]]))
+            is_pair = option in _PAIRS or (group.type, option) == ("Adafactor", "eps")
+            if is_pair != isinstance(value, list) or (is_pair and len(value) != 2):
+                raise Problem(keys, f"expected {'two numbers' if is_pair else 'one value'}, not {brief(value)}")
+            _check_value(keys, value)
+
+
+def _check_scheduler(scheduler: Scheduler, groups: int) -> None:
+    known = vocabulary.SCHEDULERS[scheduler.type]
+    for option, value in scheduler.options.items():
+        keys = ("scheduler", option)
+        if option not in known:
+            raise Problem(keys, unknown("key", option, ["type", *known]))
+        if option == "warmup_max_lr" and value in ("auto", None):
+            continue
+        if isinstance(value, list) and option != "milestones" and len(value) != groups:
+            raise Problem(keys, f"{len(value)} values for {groups} optimizer groups; give one for each, or one number")
+        if option.endswith("num_steps") and not (isinstance(value, int) and value > 0):
+            raise Problem(keys, f"expected a whole number of steps above 0, not {brief(value)}")
+        _check_value(keys, value)
+    for option, required in known.items():
+        if required and option not in scheduler.options:
+            raise Problem(("scheduler",), f"{scheduler.type} needs {option!r}")
+
+
+def _check_value(keys: KeyPath, value: Any) -> None:
+    option = str(keys[-1])
+    if option in _CHOICES:
+        if value not in _CHOICES[option]:
+            raise Problem(keys, unknown(option, value, _CHOICES[option]))
+    elif option in _SWITCHES:
+        if not isinstance(value, bool):
+            raise Problem(keys, f"expected true or false, not {brief(value)}")
+    else:
+        for number in value if isinstance(value, list) else [value]:
+            if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number < math.inf:
+                raise Problem(keys, f"expected a number of 0 or more, not {brief(number)}")
+
+
+def _check_model(scenario: Scenario) -> None:
+    model = scenario.model
+    if isinstance(model, Transformer):
+        if model.hidden % model.heads:
+            raise Problem(("model", "heads"), f"hidden size {model.hidden} cannot be divided into {model.heads} heads")
+        if model.kv_heads and model.heads % model.kv_heads:
+            raise Problem(("model", "kv_heads"), f"{model.heads} heads cannot be divided among {model.kv_heads} KV heads")
+    for index, phase in enumerate(scenario.phases):
+        keys = ("phases", index, "tp")
+        if phase.tp > 1 and isinstance(model, Mlp | Tensors):
+            raise Problem(keys, f"the {model.type} model does not split under TP; use 'model: {{type: transformer}}'")
+        if isinstance(model, Transformer) and model.heads % phase.tp:
+            raise Problem(keys, f"{model.heads} heads cannot be divided among {phase.tp} TP ranks")
+
+
+def _check_phases(scenario: Scenario) -> None:
+    for index, phase in enumerate(scenario.phases):
+        if scenario.rows % (phase.dp * phase.accumulate):
+            raise Problem(
+                ("batch",),
+                f"{scenario.rows} rows cannot be divided among phase {index}'s {phase.dp} DP ranks "
+                f"x {phase.accumulate} accumulation steps",
+            )
+        if phase.zero_init and phase.zero != 3:
+            raise Problem(("phases", index, "zero_init"), "zero.Init needs 'zero: 3'")
+        before = scenario.phases[index - 1]
+        if index and phase.resume == "native" and (before.zero, before.dp, before.tp) != (phase.zero, phase.dp, phase.tp):
+            raise Problem(
+                ("phases", index, "resume"),
+                f"a native resume needs the layout that saved, {before}, and this is {phase}; use 'resume: universal'",
+            )
+    if scenario.overflow and scenario.precision != "fp16":
+        raise Problem(("overflow",), "an overflow needs 'precision: fp16'")
+    last = scenario.steps_before(len(scenario.phases))
+    if any(step > last for step in scenario.overflow):
+        raise Problem(("overflow",), f"the run has only {last} steps")

@@ -1,0 +1,298 @@
+"""The keys of a scenario file. Rules that span several keys are in `rules`."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Annotated, Any, Literal, get_args
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from harness.results import CheckName
+from harness.scenario import vocabulary
+from harness.scenario.vocabulary import brief, canonical, unknown
+
+_DEFAULT_ROWS = 24
+_IMPORT_PATH = re.compile(r"[\w.-]+:[\w.]+")
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _one_of(what: str, *choices: str) -> BeforeValidator:
+    def spelled(value: Any) -> str:
+        if isinstance(value, str) and (choice := canonical(value, choices)):
+            return choice
+        raise ValueError(unknown(what, value, choices))
+
+    return BeforeValidator(spelled)
+
+
+def _import_path(value: str) -> str:
+    if not _IMPORT_PATH.fullmatch(value):
+        raise ValueError(f"expected 'module:name', not {brief(value)}")
+    return value
+
+
+def _version_range(value: str) -> str:
+    spelled = f"=={value}" if value[:1].isdigit() else value
+    try:
+        SpecifierSet(spelled)
+    except InvalidSpecifier:
+        raise ValueError(f"expected a range of versions such as '>=0.19,<0.20.2', not {brief(value)}") from None
+    return spelled
+
+
+def parse_fixes(value: Any) -> list[str]:
+    """`all`, `none`, a list of names or names joined by commas, as a list in the order of application."""
+    if value is None or value is False:
+        return []
+    words = value.split(",") if isinstance(value, str) else _listed(value)
+    names = [str(word).strip().lower().replace("_", "-") for word in words]
+    if names in (["all"], ["none"]):
+        return list(vocabulary.FIXES) if names == ["all"] else []
+    for name in names:
+        if name in ("all", "none"):
+            raise ValueError(f"{name!r} cannot stand beside other names")
+        if name not in vocabulary.FIXES:
+            raise ValueError(unknown("fix", name, ("all", "none", *vocabulary.FIXES)))
+    return [name for name in vocabulary.FIXES if name in names]
+
+
+Natural = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_boolean)]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_boolean)]
+Degree = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_not_boolean)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Text = Annotated[str, BeforeValidator(_as_text)]
+Words = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+ImportPath = Annotated[str, AfterValidator(_import_path)]
+Fixes = Annotated[list[str], BeforeValidator(parse_fixes, json_schema_input_type=str | list[str])]
+RawConfig = dict[str, Any]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class _Model(_Section):
+    frozen: Words = []
+    """Globs of the parameters that are not trained."""
+
+
+class Mlp(_Model):
+    type: Literal["mlp"] = "mlp"
+    sizes: Annotated[list[Count], Field(min_length=2, max_length=1000)] = [13, 24, 17, 5]
+    """Widths from the input to the output."""
+
+
+class Transformer(_Model):
+    type: Literal["transformer"]
+    hidden: Count = 32
+    layers: Degree = 2
+    heads: Count = 4
+    kv_heads: Count | None = None
+    """As many as `heads` if left out."""
+    vocab: Count = 47
+    tied: bool = False
+    """Whether `lm_head` shares its weight with `embed`."""
+
+
+class Tensors(_Model):
+    type: Literal["tensors"]
+    shapes: Annotated[list[Annotated[list[Natural], Field(max_length=4)]], Field(min_length=1)]
+    """One parameter `tensors.N.weight` of each shape."""
+    unused: Words = []
+    """Globs of the parameters that the loss does not depend on."""
+    tied: bool = False
+    """Whether the first parameter is used a second time, as `again.weight`."""
+    buffers: bool = False
+    """Whether the model keeps a buffer that changes at each step."""
+
+
+class HuggingFace(_Model):
+    type: Literal["hf"]
+    config: RawConfig | str
+    """A Transformers config with `model_type`, or a hub name or a folder. The weights are random."""
+
+
+class Custom(_Model):
+    type: Literal["custom"]
+    build: ImportPath
+    """`module:function` that returns a module whose `forward(*batch)` is the mean loss."""
+    batch: ImportPath
+    """`module:function` that takes `(step, size)` and returns a tuple of tensors with `size` rows."""
+
+
+Model = Mlp | Transformer | Tensors | HuggingFace | Custom
+MODELS: dict[str, type[_Model]] = {
+    get_args(model.model_fields["type"].annotation)[0]: model for model in get_args(Model)
+}
+
+
+class _WithOptions(BaseModel):
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Group(_WithOptions):
+    """A parameter group. Its other keys go to the optimizer."""
+
+    params: Words | None = None
+    """`matrices`, `vectors` or globs. The first group that matches wins; a group without it takes the rest."""
+    type: str
+    """`muon`, a `torch.optim` name, or `module:Class`."""
+
+    @field_validator("type")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if ":" in name:
+            return _import_path(name)
+        if reason := vocabulary.UNUSABLE_OPTIMIZERS.get(name.lower()):
+            raise ValueError(reason)
+        if spelled := canonical(name.removeprefix("torch.optim."), vocabulary.OPTIMIZERS):
+            return spelled
+        raise ValueError(unknown("optimizer", name, [known.lower() for known in vocabulary.OPTIMIZERS]))
+
+    @property
+    def is_muon(self) -> bool:
+        return self.type == vocabulary.MUON
+
+
+class Scheduler(_WithOptions):
+    """A learning-rate schedule. Its other keys go to the scheduler."""
+
+    type: Annotated[str, _one_of("scheduler", *vocabulary.SCHEDULERS)]
+
+    @property
+    def is_deepspeeds(self) -> bool:
+        return self.type in vocabulary.DEEPSPEED_SCHEDULERS
+
+
+class Phase(_Section):
+    """One set of fresh ranks."""
+
+    zero: Annotated[int, Field(ge=0, le=3), BeforeValidator(_not_boolean)]
+    dp: Degree
+    tp: Degree = 1
+    accumulate: Degree = 1
+    steps: Annotated[int, Field(ge=1, le=100_000), BeforeValidator(_not_boolean)] = 3
+    resume: Annotated[Literal["universal", "native"], _one_of("way to resume", "universal", "native")] = "universal"
+    zero_init: bool = False
+    """Whether the model is built under `deepspeed.zero.Init`."""
+    deepspeed: RawConfig = {}
+    """Raw DeepSpeed config for this phase: a mapping, or a JSON file's path."""
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.tp
+
+    def __str__(self) -> str:
+        extras = [f"TP{self.tp}"] * (self.tp > 1) + [f"x{self.accumulate}"] * (self.accumulate > 1)
+        return " ".join([f"ZeRO-{self.zero} DP{self.dp}", *extras])
+
+
+class Expectation(_Section):
+    """A known defect. Where it applies, the case must fail in this way and in no other."""
+
+    check: Annotated[
+        list[Annotated[CheckName, _one_of("check", *get_args(CheckName))]],
+        BeforeValidator(_listed, json_schema_input_type=CheckName | list[CheckName]),
+    ] = []
+    """The checks that must fail."""
+    state: str | None = None
+    """A state that must be among the differences."""
+    error: Annotated[Text, Field(min_length=1)] | None = None
+    """Text that the crash's message must contain."""
+    versions: Annotated[Text, AfterValidator(_version_range)] | None = None
+    """The DeepSpeed releases that have the defect. On the others the case must pass."""
+    unless: Annotated[str, _one_of("fix", *vocabulary.FIXES)] | None = None
+    """The fix that cures the defect. With it on, the case must pass."""
+    reason: Text = ""
+    link: str | None = None
+    """The upstream report."""
+
+
+class Scenario(_Section):
+    """A run to train, save, convert, resume and compare."""
+
+    name: Annotated[Text, Field(min_length=1)] = "scenario"
+    description: Text = ""
+    model: Annotated[Model, Field(discriminator="type")] = Mlp()
+    optimizer: Annotated[
+        list[Group], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=Group | list[Group])
+    ]
+    scheduler: Scheduler | None = None
+    clip: Amount = 0.0
+    """The global gradient norm to clip to; 0 is off."""
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], _one_of("precision", "fp32", "bf16", "fp16")] = "fp32"
+    frontend: Annotated[
+        Literal["deepspeed", "accelerate", "trainer"], _one_of("frontend", "deepspeed", "accelerate", "trainer")
+    ] = "deepspeed"
+    phases: Annotated[
+        list[Phase], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=Phase | list[Phase])
+    ]
+    deepspeed: RawConfig = {}
+    """Raw DeepSpeed config, merged over the generated one: a mapping, or a JSON file's path."""
+    fixes: Fixes = list(vocabulary.FIXES)
+    """`all`, `none` (stock code, stock converter) or a list of names."""
+    expect: Annotated[
+        list[Expectation], BeforeValidator(_listed, json_schema_input_type=Expectation | list[Expectation])
+    ] = []
+    batch: Count | None = None
+    """The global batch. By default the smallest of at least 24 rows that fits every phase."""
+    seed: Natural = 0
+    timeout: Annotated[Amount, Field(gt=0)] = 300.0
+    """Seconds for each phase."""
+    overflow: Annotated[list[Count], BeforeValidator(_listed, json_schema_input_type=int | list[int])] = []
+    """Steps, counted from 1 across phases, at which one rank's fp16 gradients overflow."""
+    orthogonalize: Annotated[Literal["whole", "per-shard"], _one_of("way", "whole", "per-shard")] = "whole"
+    """Whether Muon under TP is meant to orthogonalise the whole matrix or each shard alone."""
+    kernels: Annotated[Literal["auto", "portable", "native"], _one_of("kernels", "auto", "portable", "native")] = "auto"
+    """`portable`: torch's Adam and fp32 Newton-Schulz. `native`: DeepSpeed's. `auto`: native on CUDA only."""
+    setup: ImportPath | None = None
+    """`module:function`, called as `(phase, rank)` in each rank and, with rank None, before each conversion."""
+    marks: Words = []
+    """pytest markers for the scenario's items."""
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _spell_model_type(cls, model: Any) -> Any:
+        model = {"type": model} if isinstance(model, str) else model
+        if not isinstance(model, dict):
+            return model
+        name = model.get("type", "mlp")
+        if not isinstance(name, str) or not (spelled := canonical(name, MODELS)):
+            raise ValueError(unknown("model type", name, MODELS))
+        return model | {"type": spelled}
+
+    @property
+    def rows(self) -> int:
+        """The global batch."""
+        divisor = math.lcm(*(phase.dp * phase.accumulate for phase in self.phases))
+        return self.batch or divisor * -(-_DEFAULT_ROWS // divisor)
+
+    @property
+    def uses_muon(self) -> bool:
+        return any(group.is_muon for group in self.optimizer)
+
+    @property
+    def active_fixes(self) -> list[str]:
+        return [name for name in self.fixes if name != "muon-tp" or self.orthogonalize == "whole"]
+
+    def steps_before(self, phase: int) -> int:
+        return sum(earlier.steps for earlier in self.phases[:phase])

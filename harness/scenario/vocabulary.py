@@ -1,0 +1,94 @@
+"""The names that a scenario may use. Tests hold these tables to torch's and DeepSpeed's signatures."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+FIXES = (
+    "muon-clip",
+    "muon-tp",
+    "warmup-lr",
+    "universal",
+    "adagrad-rebuild",
+    "muon-momentum",
+    "elastic-checkpoint",
+)
+
+MUON = "Muon"
+_SHARED = "lr foreach maximize differentiable"
+_OPTIMIZERS = {
+    MUON: "lr momentum weight_decay ns_method",
+    "ASGD": f"{_SHARED} lambd alpha t0 weight_decay capturable",
+    "Adadelta": f"{_SHARED} rho eps weight_decay capturable",
+    "Adafactor": "lr foreach maximize beta2_decay eps d weight_decay",
+    "Adagrad": f"{_SHARED} lr_decay weight_decay initial_accumulator_value eps fused",
+    "Adam": f"{_SHARED} betas eps weight_decay amsgrad capturable fused decoupled_weight_decay",
+    "AdamW": f"{_SHARED} betas eps weight_decay amsgrad capturable fused",
+    "Adamax": f"{_SHARED} betas eps weight_decay capturable",
+    "NAdam": f"{_SHARED} betas eps weight_decay momentum_decay decoupled_weight_decay capturable",
+    "RAdam": f"{_SHARED} betas eps weight_decay decoupled_weight_decay capturable",
+    "RMSprop": f"{_SHARED} alpha eps weight_decay momentum centered capturable",
+    "Rprop": f"{_SHARED} etas step_sizes capturable",
+    "SGD": f"{_SHARED} momentum dampening weight_decay nesterov fused",
+}
+OPTIMIZERS = {name: tuple(options.split()) for name, options in _OPTIMIZERS.items()}
+UNUSABLE_OPTIMIZERS = {
+    "lbfgs": "LBFGS needs a closure, and DeepSpeed passes none",
+    "sparseadam": "SparseAdam needs sparse gradients, and ZeRO's are dense",
+}
+
+# A trailing "!" marks a parameter that has no default.
+_WARMUP = "warmup_num_steps warmup_type"
+_DEEPSPEED_SCHEDULERS = {
+    "WarmupLR": f"{_WARMUP} warmup_min_lr warmup_max_lr",
+    "WarmupDecayLR": f"{_WARMUP} total_num_steps! warmup_min_lr warmup_max_lr",
+    "WarmupCosineLR": f"{_WARMUP} total_num_steps! warmup_min_ratio cos_min_ratio",
+    "LRRangeTest": "lr_range_test_min_lr lr_range_test_step_size lr_range_test_step_rate lr_range_test_staircase",
+    "OneCycle": "cycle_min_lr! cycle_max_lr! decay_lr_rate cycle_first_step_size cycle_second_step_size "
+    "cycle_first_stair_count cycle_second_stair_count decay_step_size cycle_momentum cycle_min_mom cycle_max_mom "
+    "decay_mom_rate",
+}
+_TORCH_SCHEDULERS = {
+    "StepLR": "step_size! gamma",
+    "MultiStepLR": "milestones! gamma",
+    "ConstantLR": "factor total_iters",
+    "LinearLR": "start_factor end_factor total_iters",
+    "ExponentialLR": "gamma!",
+    "PolynomialLR": "total_iters power",
+    "CosineAnnealingLR": "T_max! eta_min",
+    "CosineAnnealingWarmRestarts": "T_0! T_mult eta_min",
+    "CyclicLR": "base_lr! max_lr! step_size_up step_size_down mode gamma scale_mode cycle_momentum base_momentum "
+    "max_momentum",
+    "OneCycleLR": "max_lr! total_steps epochs steps_per_epoch pct_start anneal_strategy cycle_momentum base_momentum "
+    "max_momentum div_factor final_div_factor three_phase",
+}
+DEEPSPEED_SCHEDULERS = tuple(_DEEPSPEED_SCHEDULERS)
+SCHEDULERS = {
+    name: {parameter.rstrip("!"): parameter.endswith("!") for parameter in parameters.split()}
+    for name, parameters in (_DEEPSPEED_SCHEDULERS | _TORCH_SCHEDULERS).items()
+}
+
+
+def canonical(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` spells, in any letter case."""
+    return next((choice for choice in choices if choice.lower() == word.strip().lower()), None)
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about a wrong `word`: the nearest valid spelling, and the choices."""
+    by_spelling = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(word).lower()[:200], by_spelling, n=1, cutoff=0.5)
+    names = list(by_spelling.values())
+    listed = ", ".join(names[:24]) + (", ..." if len(names) > 24 else "")
+    return (f"did you mean {by_spelling[nearest[0]]!r}? " if nearest else "") + f"The choices are: {listed}"
+
+
+def unknown(what: str, word: object, choices: Iterable[str]) -> str:
+    advice = suggestion(word, choices)
+    return f"unknown {what} {brief(word)}{'.' if advice[0].isupper() else ';'} {advice}"
+
+
+def brief(value: object) -> str:
+    shortener = reprlib.Repr()
+    shortener.maxstring = 80
+    return shortener.repr(value)

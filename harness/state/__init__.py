@@ -1,0 +1,1 @@
+"""Snapshots of training state, and their element-wise comparison. Needs torch alone."""

@@ -1,0 +1,160 @@
+"""Element-wise comparison, exact or within a bound."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from harness.results import Comparison, Difference, ElementMap
+from harness.state.diagnosis import diagnose
+from harness.state.snapshot import Key, Region, Snapshot
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MAP_CELLS = 48
+
+
+def compare_snapshots(expected: Snapshot, actual: Snapshot, initial: Snapshot | None = None) -> Comparison:
+    """Bit-exact. `initial` is what `actual` was before a load, and serves the diagnosis."""
+    comparison = Comparison(differences=[replace(found) for found in (*expected.conflicts, *actual.conflicts)])
+    comparison.differences += key_differences(expected.values, actual.values)
+    for key, value in expected.values.items():
+        if key in actual.values:
+            found = compare_values(key, value, actual[key], regions=actual.regions.get(key) or expected.regions.get(key))
+            for difference in found.differences:
+                difference.diagnosis = _lookalike(key, expected, actual, initial) or difference.diagnosis
+            comparison.add(found)
+    return comparison
+
+
+def key_differences(expected: Mapping[Key, Any], actual: Mapping[Key, Any]) -> list[Difference]:
+    missing = [Difference(*key, kind="missing") for key in expected if key not in actual]
+    return missing + [Difference(*key, kind="extra") for key in actual if key not in expected]
+
+
+def compare_values(
+    key: Key,
+    expected: Any,
+    actual: Any,
+    *,
+    bound: torch.Tensor | float | None = None,
+    regions: Sequence[Region] | None = None,
+    origin: torch.Tensor | None = None,
+) -> Comparison:
+    """Bit-exact without a `bound`. A NaN never matches. `origin` is where both started, for the diagnosis."""
+    regions = regions or []
+    both_plain = not isinstance(expected, torch.Tensor) and not isinstance(actual, torch.Tensor)
+    if (both_plain and bound is None) or not (_is_numeric(expected) and _is_numeric(actual)):
+        if both_plain and _equal_plain(expected, actual):
+            return Comparison(1)
+        ranks = sorted({region.rank for region in regions})
+        return Comparison(1, [Difference(*key, expected=_brief(expected), actual=_brief(actual), ranks=ranks)])
+    expected, actual = _as_tensor(expected), _as_tensor(actual)
+    if expected.shape != actual.shape:
+        return Comparison(0, [Difference(*key, kind="shape", expected=list(expected.shape), actual=list(actual.shape))])
+    if expected.numel() == 0:
+        return Comparison()
+    if bound is None:
+        common = torch.promote_types(expected.dtype, actual.dtype)
+        expected, actual = expected.to(common), actual.to(common)
+        if same_bits(expected, actual) and torch.equal(actual, actual):
+            return Comparison(expected.numel())
+        differing = (_bits(expected) != _bits(actual)) | actual.isnan()
+        excess, limit, worst = (actual.double() - expected.double()).abs(), None, 0.0
+    else:
+        # A bound that is not finite would accept anything.
+        limit = torch.as_tensor(bound, dtype=torch.float64).nan_to_num(0.0, 0.0, 0.0)
+        excess = torch.where(actual == expected, 0.0, (actual.double() - expected.double()).abs() / limit)
+        worst = excess.max().item()
+        if worst <= 1:
+            return Comparison(expected.numel(), worst=worst)
+        differing, worst = ~(excess <= 1), math.inf if math.isnan(worst) else worst
+    position = int(excess.nan_to_num(math.inf, math.inf).masked_fill(~differing, -1.0).argmax())
+    difference = _describe(key, expected, actual, differing, position, regions)
+    difference.bound = None if limit is None else limit.expand(actual.shape).reshape(-1)[position].item()
+    difference.diagnosis = diagnose(expected, actual, differing, regions, origin)
+    return Comparison(expected.numel(), [difference], worst)
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(_bits(first), _bits(second))
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGERS[tensor.element_size()]) if tensor.is_floating_point() else tensor
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | int | float)
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    return value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
+
+
+def _equal_plain(expected: Any, actual: Any) -> bool:
+    # Python's containers take an object to equal itself, even a NaN.
+    if isinstance(expected, list) and isinstance(actual, list):
+        return len(expected) == len(actual) and all(map(_equal_plain, expected, actual))
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        return expected.keys() == actual.keys() and all(_equal_plain(expected[k], actual[k]) for k in expected)
+    return bool(expected == actual)
+
+
+def _brief(value: Any) -> Any:
+    return f"a tensor of shape {list(value.shape)}" if isinstance(value, torch.Tensor) else value
+
+
+def _describe(
+    key: Key,
+    expected: torch.Tensor,
+    actual: torch.Tensor,
+    differing: torch.Tensor,
+    position: int,
+    regions: Sequence[Region],
+) -> Difference:
+    shape = tuple(actual.shape)
+    index = [position // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+    return Difference(
+        *key,
+        count=int(differing.sum()),
+        total=actual.numel(),
+        index=index,
+        expected=expected.reshape(-1)[position].item(),
+        actual=actual.reshape(-1)[position].item(),
+        ranks=sorted({region.rank for region in regions if not shape or region.mask(shape)[position]}),
+        map=_element_map(differing, regions) if actual.numel() > 1 else None,
+    )
+
+
+def _element_map(differing: torch.Tensor, regions: Sequence[Region]) -> ElementMap:
+    shape = tuple(differing.shape)
+    grid = differing.reshape(-1, shape[-1])
+    owners = torch.full((differing.numel(),), -1, dtype=torch.int16)
+    for region in sorted(regions, key=lambda region: -region.rank):
+        owners[region.selector(shape)] = region.rank
+    cells = [min(size, _MAP_CELLS) for size in grid.shape]
+    rows, columns = (torch.arange(count) * size // count for count, size in zip(cells, grid.shape, strict=True))
+    shares = torch.nn.functional.adaptive_avg_pool2d(grid[None].float(), (cells[0], cells[1]))[0]
+    rounded_up = (shares.double() * 100).ceil() / 100  # so that one wrong element in a large cell still shows
+    return ElementMap(list(shape), rounded_up.tolist(), owners.view(grid.shape)[rows][:, columns].tolist())
+
+
+def _lookalike(key: Key, expected: Snapshot, actual: Snapshot, initial: Snapshot | None) -> str | None:
+    def equals(value: Any) -> bool:
+        if isinstance(value, torch.Tensor) and isinstance(actual[key], torch.Tensor):
+            return torch.equal(value.double(), actual[key].double())
+        return type(value) is type(actual[key]) and _equal_plain(value, actual[key])
+
+    name, state = key
+    if initial and key in initial.values and equals(initial[key]):
+        return "still the initial value"
+    is_option = name.startswith("<group")
+    if is_option or (isinstance(actual[key], torch.Tensor) and actual[key].numel() > 1 and actual[key].any()):
+        for (other, other_state), value in expected.values.items():
+            if other_state == state and other != name and other.startswith("<group") == is_option and equals(value):
+                return f"equal to {other.strip('<>')}'s"
+    return None

@@ -1,0 +1,124 @@
+"""A whole training state, keyed by parameter name and state name, in each parameter's full shape."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from harness.results import Difference
+
+Key = tuple[str, str]
+
+# The states that are the harness's own words. Every other state of a parameter is named by its optimizer.
+MASTER = "fp32"
+WORKING = "working"
+FROZEN = "frozen"
+BUFFER = "buffer"
+GROUP = "group"
+GRADIENT = "gradient"
+OWN_STATES = (MASTER, WORKING, FROZEN, BUFFER, GROUP)
+
+ENGINE = "<engine>"
+SCHEDULER = "<scheduler>"
+LOSS_SCALER = "<loss scaler>"
+
+COUNTERS = ("global_steps", "skipped_steps", "global_samples")
+# What a dynamic loss scaler changes as it runs. The rest of it comes from the config.
+SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def group_name(index: int) -> str:
+    return f"<group {index}>"
+
+
+def is_parameter(name: str) -> bool:
+    return not name.startswith("<")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The part of a tensor that one TP rank holds: runs of (start, length) along one dimension."""
+
+    dim: int
+    runs: tuple[tuple[int, int], ...]
+
+    def take(self, full: torch.Tensor) -> torch.Tensor:
+        return torch.cat([full.narrow(self.dim, start, length) for start, length in self.runs], self.dim)
+
+    def positions(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """Where each of the shard's elements lies in the flattened full tensor."""
+        return self.take(torch.arange(math.prod(shape)).view(shape)).reshape(-1)
+
+
+@dataclass(frozen=True)
+class Region:
+    """The elements that one rank holds: `count` of them from `start`, in the flattened shard."""
+
+    rank: int
+    start: int = 0
+    count: int = 1
+    shard: Shard | None = None
+
+    def selector(self, shape: tuple[int, ...]) -> slice | torch.Tensor:
+        """Selects the region from the flattened full tensor."""
+        span = slice(self.start, self.start + self.count)
+        return span if self.shard is None else self.shard.positions(shape)[span]
+
+    def mask(self, shape: tuple[int, ...]) -> torch.Tensor:
+        mask = torch.zeros(math.prod(shape), dtype=torch.bool)
+        mask[self.selector(shape)] = True
+        return mask
+
+
+@dataclass(repr=False)
+class Snapshot:
+    """Everything that decides a run's next step. `snapshot[name, state]` is a tensor or a plain value."""
+
+    values: dict[Key, Any] = field(default_factory=dict)
+    regions: dict[Key, list[Region]] = field(default_factory=dict)
+    conflicts: list[Difference] = field(default_factory=list)  # copies that disagree, parts that no rank holds
+
+    def __getitem__(self, key: Key) -> Any:
+        return self.values[key]
+
+    def __repr__(self) -> str:
+        return f"<Snapshot of {dict(Counter(state for name, state in self.values if is_parameter(name)))}>"
+
+    def keys(self) -> list[Key]:
+        return list(self.values)
+
+    def by_owner(self) -> dict[str, dict[str, Any]]:
+        owners: dict[str, dict[str, Any]] = {}
+        for (name, state), value in self.values.items():
+            owners.setdefault(name, {})[state] = value
+        return owners
+
+    def without(self, *states: str) -> Snapshot:
+        values = {key: value for key, value in self.values.items() if key[1] not in states}
+        return Snapshot(values, self.regions, [found for found in self.conflicts if found.state not in states])
+
+
+def plain(value: Any) -> Any:
+    """An option or a scheduler's field as nested lists and dicts of numbers and text, which compare by value."""
+    if isinstance(value, torch.Tensor):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return str(value) if isinstance(value, torch.dtype) else f"<{type(value).__name__}>"
+
+
+def group_options(index: int, group: dict[str, Any]) -> dict[Key, Any]:
+    options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
+    return {(group_name(index), name): plain(value) for name, value in options.items()}
+
+
+def scheduler_fields(state: dict[str, Any] | None) -> dict[Key, Any]:
+    return {(SCHEDULER, name): plain(value) for name, value in (state or {}).items()}

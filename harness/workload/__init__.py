@@ -1,0 +1,1 @@
+"""What is trained: models, batches and optimizer groups. Needs torch alone."""

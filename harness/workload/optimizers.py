@@ -1,0 +1,59 @@
+"""A scenario's optimizer groups, as torch optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from harness.scenario.schema import Group, Scenario
+from harness.workload.lookup import look_up
+
+# What a DeepSpeed config with Muon gives its two halves.
+_MUON_DEFAULTS = {"lr": 0.02, "momentum": 0.95, "weight_decay": 0.0, "ns_method": "gram"}
+_ADAM_BESIDE_MUON = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-10, "weight_decay": 0.0}
+ADAMS = ("Adam", "AdamW")
+
+
+def optimizer_class(name: str) -> Any:
+    return look_up(name) if ":" in name else getattr(torch.optim, name)
+
+
+def declared_options(scenario: Scenario, group: Group) -> dict[str, Any]:
+    """The arguments of the group's optimizer."""
+    options = {name: tuple(value) if isinstance(value, list) else value for name, value in group.options.items()}
+    if group.is_muon:
+        return _MUON_DEFAULTS | options
+    return (_ADAM_BESIDE_MUON if scenario.uses_muon and group.type in ADAMS else {}) | options
+
+
+def full_options(scenario: Scenario, group: Group) -> dict[str, Any]:
+    """Every option of the group, its optimizer's defaults included."""
+    options = declared_options(scenario, group)
+    if group.is_muon:
+        return options
+    built = optimizer_class(group.type)([torch.zeros(1, requires_grad=True)], **options)
+    return {name: value for name, value in built.param_groups[0].items() if name != "params"}
+
+
+class MixedOptimizer(torch.optim.Optimizer):
+    """Another optimizer for each group, behind one `state` and one list of groups, which is all that ZeRO knows of.
+
+    ZeRO swaps a group's parameters for flat partitions and steps one group at a time, so each group carries the
+    index of its optimizer.
+    """
+
+    def __init__(self, groups: Iterable[dict[str, Any]], scenario: Scenario) -> None:
+        self.members = {
+            index: optimizer_class(group.type)([torch.zeros(1, requires_grad=True)], **declared_options(scenario, group))
+            for index, group in enumerate(scenario.optimizer)
+            if not group.is_muon
+        }
+        super().__init__(groups, {})
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            member = self.members[group["member"]]
+            member.param_groups, member.state = [group], self.state
+            member.step()

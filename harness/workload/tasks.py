@@ -1,0 +1,136 @@
+"""A scenario's model together with its data."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from harness.scenario import schema
+from harness.scenario.parameters import Parameter, declared_parameters, matching
+from harness.workload import models
+from harness.workload.lookup import look_up
+
+Batch = tuple[torch.Tensor, ...]
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_TOKENS_PER_ROW = 7
+_TEACHER_WIDTH = 16
+
+
+class Task:
+    """Builds the model and gives the batch of each step, the same in every process."""
+
+    def __init__(self, scenario: schema.Scenario, folder: Path) -> None:
+        self.scenario = scenario
+        self.spec = scenario.model
+        self.dtype = DTYPES[scenario.precision]
+        self.hf_config = _hf_config(self.spec.config, folder) if isinstance(self.spec, schema.HuggingFace) else None
+
+    def build_model(self, phase: int) -> nn.Module:
+        """Each phase starts from other weights, so that a load that does nothing cannot match."""
+        torch.manual_seed(self.scenario.seed * 1000 + phase)
+        model = self._construct()
+        for module in model.modules():
+            # No two layouts would draw the same masks.
+            if isinstance(module, nn.modules.dropout._DropoutNd):
+                module.p = 0.0
+            if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+                module.dropout = 0.0
+        frozen = matching(self.spec.frozen, describe_parameters(model), ("model", "frozen"))
+        for parameter in frozen:
+            model.get_parameter(parameter.name).requires_grad_(False)
+        return model.train()
+
+    def micro_batches(self, step: int, phase: schema.Phase) -> list[list[Batch]]:
+        """The global batch of `step` (from 1), split by DP rank and then by accumulation step."""
+        # Rounded once, here, so that the engine and the reference read the same numbers.
+        batch = [column.to(self.dtype) if column.is_floating_point() else column for column in self._rows(step)]
+        size = self.scenario.rows // (phase.dp * phase.accumulate)
+        chunks = list(zip(*(column.split(size) for column in batch), strict=True))
+        return [chunks[rank :: phase.dp] for rank in range(phase.dp)]
+
+    def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        if self.hf_config is not None:
+            return model(input_ids=batch[0], labels=batch[0], use_cache=False).loss
+        return model(*batch)
+
+    def _construct(self) -> nn.Module:
+        spec = self.spec
+        if isinstance(spec, schema.Mlp):
+            return models.Mlp(spec)
+        if isinstance(spec, schema.Transformer):
+            return models.Transformer(spec)
+        if isinstance(spec, schema.Tensors):
+            unused = matching(spec.unused, declared_parameters(spec) or [], ("model", "unused"))
+            return models.Tensors(spec, {parameter.name for parameter in unused})
+        if isinstance(spec, schema.Custom):
+            model = look_up(spec.build)()
+            if not isinstance(model, nn.Module):
+                raise TypeError(f"{spec.build} returned {type(model).__name__}, not a torch.nn.Module")
+            return model
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_config(self.hf_config, dtype=torch.float32, attn_implementation="eager")
+
+    def _rows(self, step: int) -> Batch:
+        spec, rows = self.spec, self.scenario.rows
+        seed = (self.scenario.seed + 1) * 1_000_003 + step
+        generator = torch.Generator().manual_seed(seed)
+        if isinstance(spec, schema.Mlp):
+            inputs = torch.randn(rows, spec.sizes[0], generator=generator)
+            return inputs, _teacher(inputs, spec.sizes[-1])
+        if isinstance(spec, schema.Tensors):
+            features = torch.randn(rows, sum(map(math.prod, spec.shapes)), generator=generator)
+            return features, torch.randn(rows, generator=generator)
+        if isinstance(spec, schema.Custom):
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(seed)  # so that a function which draws from the global generator is repeatable
+                return _checked(spec.batch, look_up(spec.batch)(step, rows), rows)
+        vocab = spec.vocab if isinstance(spec, schema.Transformer) else self.hf_config.get_text_config().vocab_size  # type: ignore[union-attr]
+        # Arithmetic progressions: a model can learn them.
+        start, stride = (torch.randint(high, (rows, 1), generator=generator) for high in (vocab, 5))
+        return ((start + (stride + 1) * torch.arange(_TOKENS_PER_ROW)) % vocab,)
+
+
+def describe_parameters(model: nn.Module) -> list[Parameter]:
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return [
+        # zero.Init empties a parameter as soon as it is built, and keeps its shape in ds_shape.
+        Parameter(name, tuple(getattr(parameter, "ds_shape", parameter.shape)), tuple(aliases), parameter.requires_grad)
+        for parameter, (name, *aliases) in names.items()
+    ]
+
+
+def _teacher(inputs: torch.Tensor, outputs: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    first = torch.randn(inputs.shape[1], _TEACHER_WIDTH, generator=generator, dtype=torch.float64)
+    second = torch.randn(_TEACHER_WIDTH, outputs, generator=generator, dtype=torch.float64)
+    return (torch.tanh(inputs.double() @ first / math.sqrt(len(first))) @ second / math.sqrt(len(second))).float()
+
+
+def _checked(function: str, batch: Any, rows: int) -> Batch:
+    columns = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    if not columns or not all(isinstance(column, torch.Tensor) and column.shape[:1] == (rows,) for column in columns):
+        raise TypeError(f"{function} must return a tuple of tensors with {rows} rows each")
+    return columns
+
+
+def _hf_config(source: dict[str, Any] | str, folder: Path) -> Any:
+    from transformers import AutoConfig
+
+    if isinstance(source, dict):
+        if "model_type" not in source:
+            raise ValueError("the config needs a 'model_type', such as llama")
+        config = AutoConfig.for_model(**source)
+    else:
+        config = AutoConfig.from_pretrained(folder / source if (folder / source).exists() else source)
+    for name, value in config.to_dict().items():
+        if "drop" in name and isinstance(value, float):
+            setattr(config, name, 0.0)
+    return config
