@@ -35,7 +35,11 @@ def run(*scenarios: Source | list[Source], fixes: str | Iterable[str] | None = N
 
 
 def convert(
-    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, workers: int | None = None, strict: bool = True
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    workers: int | None = None,
+    strict: bool = True,
 ) -> Path:
     """Converts a DeepSpeed checkpoint to a universal one, and points `latest_universal` beside it at the result.
 
@@ -69,4 +73,6 @@ def assert_same_state(expected: Snapshot, actual: Snapshot) -> None:
     if not comparison.passed:
         lines = [f"  {difference}" for difference in comparison.differences[:_DIFFERENCES_SHOWN]]
         lines += [f"  ... and {more} more" for more in [len(comparison.differences) - _DIFFERENCES_SHOWN] if more > 0]
-        raise StateMismatch("\n".join(["the states differ:", *lines]) if lines else "the snapshots hold nothing to compare")
+        raise StateMismatch(
+            "\n".join(["the states differ:", *lines]) if lines else "the snapshots hold nothing to compare"
+        )

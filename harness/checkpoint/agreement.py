@@ -26,7 +26,11 @@ def check_files(models: Shards, shards: Shards) -> None:
     _same(models, "step", lambda content: content["global_steps"])
     _same(models, "scheduler", lambda content: content.get("lr_scheduler"))
     _same(shards, "groups' options", lambda content: _options(content["optimizer_state_dict"]))
-    _same(shards, "loss scale", lambda content: getattr(content["optimizer_state_dict"].get("loss_scaler"), "__dict__", {}))
+    _same(
+        shards,
+        "loss scale",
+        lambda content: getattr(content["optimizer_state_dict"].get("loss_scaler"), "__dict__", {}),
+    )
     for file, content in shards:
         stamp = content["optimizer_state_dict"].get(STAMP)
         if stamp and stamp["global_steps"] != models[0][1]["global_steps"]:

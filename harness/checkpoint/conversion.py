@@ -47,7 +47,11 @@ def convert(
             if durable:
                 run("flushing", [(functools.partial(flush, path), 1) for path in (*folder.rglob("*"), folder)])
     except OSError as error:
-        fault = CheckpointError if isinstance(error, PermissionError | NotADirectoryError | FileExistsError) else HarnessError
+        fault = (
+            CheckpointError
+            if isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
+            else HarnessError
+        )
         raise fault(f"{output}: cannot be written: {error.strerror or error}. The input is intact") from None
     return output
 
@@ -60,7 +64,9 @@ def _writing_jobs(checkpoint: Checkpoint, folder: Path) -> list[_Job]:
     ]
     for key in checkpoint.entries:
         if key[1] != BUFFER:  # DeepSpeed reads buffers from the model file
-            jobs.append((functools.partial(_write_state, checkpoint, key, folder), 4 * math.prod(checkpoint.shapes[key[0]])))
+            jobs.append(
+                (functools.partial(_write_state, checkpoint, key, folder), 4 * math.prod(checkpoint.shapes[key[0]]))
+            )
     return jobs
 
 

@@ -45,7 +45,9 @@ def locate(path: str | os.PathLike[str]) -> Listing:
     folder = Path(path)
     try:
         if not folder.is_dir():
-            raise CheckpointError(f"{folder}: {'this is a file, not a folder' if folder.exists() else 'no such folder'}")
+            raise CheckpointError(
+                f"{folder}: {'this is a file, not a folder' if folder.exists() else 'no such folder'}"
+            )
         listing = _list(folder)
         if listing.models or listing.optimizers or listing.is_universal:
             return listing

@@ -63,11 +63,15 @@ class Holdings:
         for span in spans[1:]:
             if len(span.values) == len(parts[0]) == size:
                 if not same_bits(span.values.float(), parts[0].float()):
-                    raise CheckpointError(f"{span.file}: its copy of {key[1]!r} of {key[0]} differs from {spans[0].file.name}'s")
+                    raise CheckpointError(
+                        f"{span.file}: its copy of {key[1]!r} of {key[0]} differs from {spans[0].file.name}'s"
+                    )
             elif span.start == sum(map(len, parts)):
                 parts.append(span.values)
         if (found := sum(map(len, parts))) != size:
-            raise CheckpointError(f"{spans[-1].file}: the shards hold {found} of the {size} elements of {key[1]!r} of {key[0]}")
+            raise CheckpointError(
+                f"{spans[-1].file}: the shards hold {found} of the {size} elements of {key[1]!r} of {key[0]}"
+            )
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
@@ -75,7 +79,9 @@ def checked_state(state: dict[Any, Any], group: int, file: Path) -> dict[str, An
     """An optimizer's state for one tensor, without the entries that are None."""
     for key, value in state.items():
         if not isinstance(key, str) or key in OWN_STATES or "/" in key or not key:
-            raise CheckpointError(f"{file}: group {group} has a state named {key!r}, which cannot name a file of its own")
+            raise CheckpointError(
+                f"{file}: group {group} has a state named {key!r}, which cannot name a file of its own"
+            )
         if not isinstance(value, torch.Tensor | int | float | str | None):
             kind = "an object of the user's" if pickles.holds_foreign(value) else f"a {type(value).__name__}"
             raise CheckpointError(f"{file}: state {key!r} of group {group} is {kind}, whose layout is not understood")

@@ -38,7 +38,9 @@ def begin(listing: Listing, kind: str) -> Checkpoint:
     stage = setting(header, "ds_config.zero_optimization", 0)
     zero = int(stage.get("stage", 0) if isinstance(stage, dict) else stage)
     model_files = [listing.folder / model_file_name(tp_rank, dp_rank) for tp_rank in range(header["mp_world_size"])]
-    checkpoint = Checkpoint(listing.folder, kind, zero, header["dp_world_size"], len(model_files), header, model_files, [])
+    checkpoint = Checkpoint(
+        listing.folder, kind, zero, header["dp_world_size"], len(model_files), header, model_files, []
+    )
     for name, tensor in distinct_tensors(header).items():
         if name in buffer_names(header):
             checkpoint.entries[name, BUFFER] = functools.partial(torch.Tensor.detach, tensor)

@@ -28,8 +28,8 @@ def open_native(listing: Listing, strict: bool) -> Checkpoint:
     checkpoint.files = [file for files in models + shards for file, _ in files]
     for file in {*listing.models.values(), *listing.optimizers.values()} - set(checkpoint.files):
         raise CheckpointError(
-            f"{file}: it is no part of a ZeRO-{checkpoint.zero} checkpoint at DP {checkpoint.dp} and TP {checkpoint.tp}, "
-            f"which {checkpoint.model_files[0].name} describes; two runs have saved into this folder"
+            f"{file}: it is no part of a ZeRO-{checkpoint.zero} checkpoint at DP {checkpoint.dp} and "
+            f"TP {checkpoint.tp}, which {checkpoint.model_files[0].name} describes; two runs have saved here"
         )
     agreement.check_files([file for files in models for file in files], [file for files in shards for file in files])
     by_tp_rank = [_holdings(checkpoint.zero, *files, strict) for files in zip(models, shards, strict=True)]
@@ -86,7 +86,9 @@ def _holdings(zero: int, models: Shards, files: Shards, strict: bool) -> Holding
 def _gather(checkpoint: Checkpoint, by_tp_rank: list[Holdings]) -> None:
     checkpoint.groups = [_options(group) for group in by_tp_rank[0].groups]
     group_of = {name: group for holdings in by_tp_rank for name, group in holdings.group_of.items()}
-    checkpoint.members = [[n for n, group in group_of.items() if group == index] for index in range(len(checkpoint.groups))]
+    checkpoint.members = [
+        [n for n, group in group_of.items() if group == index] for index in range(len(checkpoint.groups))
+    ]
     for key in dict.fromkeys(key for holdings in by_tp_rank for key in holdings.spans):
         name = key[0]
         shard_map = find_map(checkpoint.header.get("universal_checkpoint_info"), name) if checkpoint.tp > 1 else None

@@ -47,11 +47,13 @@ def read_zero12(header: dict[str, Any], shards: Shards) -> Holdings:
             low, high = rank * size, min((rank + 1) * size, end)
             inner, master = inner_state(shard), shard["single_partition_of_fp32_groups"][group]
             if not max(0, high - low) <= len(master) <= size:
-                raise CheckpointError(f"{file}: group {group} has {len(master)} weights here, and {size} by the model file")
+                raise CheckpointError(
+                    f"{file}: group {group} has {len(master)} weights here, and {size} by the model file"
+                )
             state = checked_state(inner["state"].get(inner["param_groups"][group]["params"][0], {}), group, file)
             sizes = {name: math.prod(shapes[name]) for name in shapes}
             held = {name: n for name, n in sizes.items() if n and offsets[name] < high and offsets[name] + n > low}
-            # BF16_Optimizer, which writes no zero_stage, and optimizer offload partition Muon's momentum like any state.
+            # Optimizer offload and BF16_Optimizer, which writes no zero_stage, partition the momentum like any state.
             by_matrix = holdings.groups[group].get("use_muon") and "zero_stage" in shard
             by_matrix = by_matrix and MOMENTUM in state and not offloads_optimizer(header["ds_config"])
             if by_matrix:
@@ -85,7 +87,9 @@ def read_zero3(models: Shards, shards: Shards) -> Holdings:
             group, master = group_of[sub_group], shard["fp32_flat_groups"][sub_group]
             size = sum(_part(shape, rank, len(shards))[0] for shape in shapes.values())
             if len(master) != size:
-                raise CheckpointError(f"{file}: group {group} has {len(master)} weights here, and {size} by the model file")
+                raise CheckpointError(
+                    f"{file}: group {group} has {len(master)} weights here, and {size} by the model file"
+                )
             state = checked_state(inner_state(shard)["state"].get(sub_group, {}), group, file)
             flat = {MASTER: master} | flat_states(state, size, group, file)
             offset = 0

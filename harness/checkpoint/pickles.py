@@ -26,11 +26,11 @@ class Plain:
 class Foreign:
     """Stands for any other pickled object. It accepts what the pickle does to it, and does nothing."""
 
-    source = ("", "")
+    arguments: tuple[Any, ...]
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Foreign:
         instance = super().__new__(cls)
-        instance.arguments = arguments  # type: ignore[attr-defined]
+        instance.arguments = arguments
         return instance
 
     def _ignore(self, *arguments: Any, **keywords: Any) -> None:
@@ -57,7 +57,7 @@ _DEEPSPEED["deepspeed.runtime.zero.config.ZeroStageEnum"] = lambda stage: stage
 
 def _numpy_scalar(dtype: Any, content: Any = None) -> Any:
     """A schedule computed with NumPy leaves its scalars in the groups."""
-    code = dtype.arguments[0] if isinstance(dtype, Foreign) and dtype.arguments else None  # type: ignore[attr-defined]
+    code = dtype.arguments[0] if isinstance(dtype, Foreign) and dtype.arguments else None
     if code not in ("f4", "f8", "i4", "i8", "b1") or not isinstance(content, bytes):
         return Foreign()
     return numpy.frombuffer(content, dtype=code)[0].item()

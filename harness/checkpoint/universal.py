@@ -37,20 +37,17 @@ def file_content(key: Key, value: torch.Tensor | Scalar) -> Any:
 
 
 def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What DeepSpeed's ZeRO-1/2 loader reads, what its ZeRO-3 loader reads, and a list of the folder's files."""
+    """What DeepSpeed's two loaders read, and a list of the folder's files."""
     groups = [options | {"params": [index]} for index, options in enumerate(checkpoint.groups)]
     states: dict[str, list[str]] = {}
     for name, state in checkpoint.entries:
         if state != BUFFER:
             states.setdefault(name, []).append(state)
-    first_step = next((key for key in checkpoint.entries if key[1] == "step"), None)
+    steps = [{"step": file_content(key, read())} for key, read in checkpoint.entries.items() if key[1] == "step"]
     content = {
         "ds_version": checkpoint.header["ds_version"],
         "param_groups": groups,
-        "optimizer_state_dict": {
-            "state": {0: {"step": file_content(first_step, checkpoint.entries[first_step]())} if first_step else {}},
-            "param_groups": groups,
-        },
+        "optimizer_state_dict": {"state": dict(enumerate(steps[:1])), "param_groups": groups},
         STAMP: {"format": FORMAT, "groups": checkpoint.members, "states": states, "shapes": checkpoint.shapes},
     }
     if isinstance(checkpoint.loss_scaler, pickles.Plain):
@@ -74,7 +71,9 @@ def open_universal(listing: Listing) -> Checkpoint:
         keys = _stock_keys(checkpoint, saved)
     for key in keys:
         checkpoint.entries[key] = functools.partial(_read, listing.folder / state_file(key), checkpoint.shapes[key[0]])
-    checkpoint.files = [listing.folder / file for file in (GLOBAL_FILE, *map(state_file, keys))] + checkpoint.model_files
+    checkpoint.files = [
+        listing.folder / file for file in (GLOBAL_FILE, *map(state_file, keys))
+    ] + checkpoint.model_files
     if missing := next((file for file in checkpoint.files if not file.is_file()), None):
         raise CheckpointError(f"{missing}: the file is missing")
     return checkpoint
@@ -85,9 +84,13 @@ def _stock_keys(checkpoint: Checkpoint, saved: dict[str, Any]) -> list[Key]:
     group_of = {flat: index for index, group in enumerate(saved["param_groups"]) for flat in group["params"]}
     models = [checkpoint.header, *map(read_model_file, checkpoint.model_files[1:])]
     flat_of = {name: flat for model in models for flat, shapes in enumerate(model["param_shapes"]) for name in shapes}
-    checkpoint.members = [[n for n, f in flat_of.items() if group_of[f] == index] for index in range(len(checkpoint.groups))]
+    checkpoint.members = [
+        [n for n, f in flat_of.items() if group_of[f] == index] for index in range(len(checkpoint.groups))
+    ]
     local_shapes = {name: shape for shapes in checkpoint.header["param_shapes"] for name, shape in shapes.items()}
-    frozen = [name for name, weight in module_weights(checkpoint.header).items() if name not in flat_of and weight.numel()]
+    frozen = [
+        name for name, weight in module_weights(checkpoint.header).items() if name not in flat_of and weight.numel()
+    ]
     keys = [(name, FROZEN) for name in frozen if (checkpoint.folder / state_file((name, FROZEN))).is_file()]
     for name, flat in flat_of.items():
         files = (checkpoint.folder / state_file((name, MASTER))).parent.glob("*.pt")

@@ -46,7 +46,12 @@ def read_zero0(file: Path, model: dict[str, Any]) -> Holdings:
 
 
 def _add_group(
-    holdings: Holdings, names: list[str], masters: list[torch.Tensor], states: list[dict[str, Any]], index: int, file: Path
+    holdings: Holdings,
+    names: list[str],
+    masters: list[torch.Tensor],
+    states: list[dict[str, Any]],
+    index: int,
+    file: Path,
 ) -> None:
     # Beside a parameter of no dimensions a count looks like a moment, so the group's other parameters tell them apart.
     shaped = [state for state, master in zip(states, masters, strict=True) if master.ndim]
@@ -82,7 +87,9 @@ def _identify(weights: dict[str, torch.Tensor], state: dict[str, Any], master: A
     shapes = shapes if master is None else {master.shape}
     candidates = [name for name, weight in weights.items() if shapes == {weight.shape}]
     if master is not None:
-        candidates = [name for name in candidates if torch.equal(master.detach().to(weights[name].dtype), weights[name])]
+        candidates = [
+            name for name in candidates if torch.equal(master.detach().to(weights[name].dtype), weights[name])
+        ]
     if len(candidates) != 1:
         raise _unnamed(file)
     return candidates[0]

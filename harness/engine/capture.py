@@ -51,7 +51,11 @@ class Capture:
         return [self._slot_piece(slot, names.GRADIENT, flat) for slot in master.slots]
 
     def _optimizer_state(self, master: MasterTensor) -> Iterator[Piece]:
-        states = [stepper.state[master.tensor] for stepper in internals.steppers(self.engine) if master.tensor in stepper.state]
+        states = [
+            stepper.state[master.tensor]
+            for stepper in internals.steppers(self.engine)
+            if master.tensor in stepper.state
+        ]
         state = {key: value for own in states for key, value in own.items() if value is not None}
         if clash := next((key for key in state if key in (*names.OWN_STATES, names.GRADIENT)), None):
             raise HarnessError(f"the optimizer has a state named {clash!r}, a name that the harness uses itself")
@@ -69,7 +73,7 @@ class Capture:
                 yield from (Piece((self.names[s.parameter], key), whole, Region(self.rank)) for s in master.slots)
 
     def _slot_piece(self, slot: Slot, state: str, flat: torch.Tensor) -> Piece:
-        return self._piece(slot.parameter, state, slot.start, flat[slot.offset : slot.offset + slot.count])
+        return self._piece(slot.parameter, state, slot.start, flat[slot.offset : slot.offset + slot.size])
 
     def _piece(self, parameter: Any, state: str, start: int, values: torch.Tensor) -> Piece:
         shape, shard = self.placements[parameter]
@@ -80,7 +84,9 @@ def snapshot(engine: Any) -> Snapshot:
     if not hasattr(engine, "zero_optimization_stage") or engine.optimizer is None:
         raise HarnessError(f"a DeepSpeed engine with an optimizer is needed, and this is a {type(engine).__name__}")
     own = [
-        piece._replace(value=piece.value.detach().to("cpu", copy=True)) if isinstance(piece.value, torch.Tensor) else piece
+        piece._replace(value=piece.value.detach().to("cpu", copy=True))
+        if isinstance(piece.value, torch.Tensor)
+        else piece
         for piece in Capture(engine).state()
     ]
     by_rank: list[Any] = [None] * torch.distributed.get_world_size()

@@ -40,7 +40,11 @@ def engine_config(scenario: Scenario, index: int, elements: int, optimizer: RawC
         config["scheduler"] = {"type": scenario.scheduler.type, "params": scenario.scheduler.options}
     raw = phase_config(scenario, index)
     if optimizer:
-        kernels = {name: value for name, value in setting(raw, "optimizer.params", {}).items() if name in KERNEL_OPTIONS}
+        kernels = {
+            name: value for name, value in setting(raw, "optimizer.params", {}).items() if name in KERNEL_OPTIONS
+        }
         config["optimizer"] = merged(optimizer, {"params": kernels})
     # The rest of these sections agrees with the scenario, which has said it already in the form that fits the route.
-    return merged(config, {key: value for key, value in raw.items() if key not in ("optimizer", "scheduler", "train_batch_size")})
+    return merged(
+        config, {key: value for key, value in raw.items() if key not in ("optimizer", "scheduler", "train_batch_size")}
+    )

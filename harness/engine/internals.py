@@ -16,12 +16,12 @@ from harness.state.snapshot import SCALER_FIELDS, Shard
 
 
 class Slot(NamedTuple):
-    """`count` elements of `parameter`, from `start`, lie in a master tensor from `offset`."""
+    """`size` elements of `parameter`, from `start`, lie in a master tensor from `offset`."""
 
     parameter: Any
     start: int
     offset: int
-    count: int
+    size: int
 
 
 class MasterTensor(NamedTuple):
@@ -34,7 +34,11 @@ class MasterTensor(NamedTuple):
 def inner_optimizer(engine: Any) -> Any:
     """The torch optimizer that really steps, inside whatever DeepSpeed wrapped around it."""
     wrapper = engine.optimizer
-    return wrapper.optimizer if type(wrapper).__module__.startswith("deepspeed.") and "optimizer" in vars(wrapper) else wrapper
+    return (
+        wrapper.optimizer
+        if type(wrapper).__module__.startswith("deepspeed.") and "optimizer" in vars(wrapper)
+        else wrapper
+    )
 
 
 def steppers(engine: Any) -> list[Any]:
@@ -50,11 +54,20 @@ def master_tensors(engine: Any) -> list[MasterTensor]:
     if hasattr(wrapper, "fp32_partitioned_groups_flat"):
         return list(_zero3_masters(wrapper))
     if hasattr(wrapper, "single_partition_of_fp32_groups"):
-        masters = _flat_masters(wrapper.single_partition_of_fp32_groups, wrapper.parallel_partitioned_bit16_groups, wrapper.bit16_groups, wrapper)
+        masters = _flat_masters(
+            wrapper.single_partition_of_fp32_groups,
+            wrapper.parallel_partitioned_bit16_groups,
+            wrapper.bit16_groups,
+            wrapper,
+        )
         groups = inner_optimizer(engine).param_groups
-        return [m._replace(keeps_whole_momenta=groups[m.group].get("use_muon") and not wrapper.cpu_offload) for m in masters]
+        return [
+            m._replace(keeps_whole_momenta=groups[m.group].get("use_muon") and not wrapper.cpu_offload) for m in masters
+        ]
     if hasattr(wrapper, "fp32_groups_flat_partition"):
-        return _flat_masters(wrapper.fp32_groups_flat_partition, wrapper.bf16_partitioned_groups, wrapper.bf16_groups, wrapper)
+        return _flat_masters(
+            wrapper.fp32_groups_flat_partition, wrapper.bf16_partitioned_groups, wrapper.bf16_groups, wrapper
+        )
     if hasattr(wrapper, "fp32_groups_flat"):
         return [
             MasterTensor(master, group, _slots_in(flat, parameters))
@@ -75,7 +88,9 @@ def _flat_masters(masters: list[Any], partitions: list[Any], groups: list[Any], 
     ranks = map(torch.distributed.get_rank, wrapper.real_dp_process_group)
     return [
         MasterTensor(master, group, _slots_in(by_rank[rank], parameters))
-        for group, (master, by_rank, parameters, rank) in enumerate(zip(masters, partitions, groups, ranks, strict=True))
+        for group, (master, by_rank, parameters, rank) in enumerate(
+            zip(masters, partitions, groups, ranks, strict=True)
+        )
     ]
 
 
@@ -124,7 +139,9 @@ def whole_shape_and_shard(name: str, parameter: Any, tp_rank: int) -> tuple[tupl
         return local, None
     split = getattr(parameter, "ds_autotp_universal_checkpoint_meta", {})
     # Fused layers hold several blocks, each split on its own.
-    blocks = split.get("sub_param_shard_widths") or ([split["partition_sizes"]] if split.get("partition_sizes") else None)
+    blocks = split.get("sub_param_shard_widths") or (
+        [split["partition_sizes"]] if split.get("partition_sizes") else None
+    )
     if split.get("replicated"):
         return local, None
     if not blocks or len(split["logical_shape"]) != len(local):

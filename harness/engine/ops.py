@@ -82,6 +82,13 @@ def _library(name: str) -> Path:
     deepspeed = import_deepspeed()
     device = deepspeed.get_accelerator().device_name()
     processor = torch.cuda.get_device_capability() if device == "cuda" else "", torch.backends.cpu.get_cpu_capability()
-    build_for = (deepspeed.__version__, torch.__version__, sys.version, sysconfig.get_platform(), platform.libc_ver(), processor)
+    build_for = (
+        deepspeed.__version__,
+        torch.__version__,
+        sys.version,
+        sysconfig.get_platform(),
+        platform.libc_ver(),
+        processor,
+    )
     digest = hashlib.sha256(repr((device, build_for)).encode()).hexdigest()[:16]
     return cache_folder() / "ops" / digest / f"{_builder(name).name}.so"

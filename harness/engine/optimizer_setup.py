@@ -32,7 +32,9 @@ def has_native_adam(scenario: Scenario) -> bool:
 
 
 def set_up_optimizer(scenario: Scenario, index: int, model: torch.nn.Module, native: bool) -> OptimizerSetup:
-    members = [[model.get_parameter(name) for name in names] for names in assign_groups(scenario, describe_parameters(model))]
+    members = [
+        [model.get_parameter(name) for name in names] for names in assign_groups(scenario, describe_parameters(model))
+    ]
     groups = [{"params": params, **options} for params, options in zip(members, _stated_options(scenario), strict=True)]
     section, is_flat = _section(scenario, index, model, groups, native)
     # Trainer passes one flat list of parameters to an optimizer from the config.
@@ -46,7 +48,9 @@ def _stated_options(scenario: Scenario) -> list[dict[str, Any]]:
     """What any group of a type states, all of that type state, so that none inherits another's as a default."""
     stated: dict[str, set[str]] = {}
     for group in scenario.optimizer:
-        stated.setdefault(group.type, set(_ADAM_OPTIONS if group.type in ADAMS else ["lr"])).update(declared_options(scenario, group))
+        stated.setdefault(group.type, set(_ADAM_OPTIONS if group.type in ADAMS else ["lr"])).update(
+            declared_options(scenario, group)
+        )
     return [
         {name: value for name, value in full_options(scenario, group).items() if name in stated[group.type]}
         for group in scenario.optimizer
@@ -66,20 +70,27 @@ def _section(
         if len(others) > 1 or ":" in name or is_compiled:
             return None, False
         return {"type": name, "params": options[0] | (kernel if name in ADAMS else {})}, len(groups) == 1
-    wanted = {p for group, spec in zip(groups, scenario.optimizer, strict=True) if spec.is_muon for p in group["params"]}
+    wanted = {
+        p for group, spec in zip(groups, scenario.optimizer, strict=True) if spec.is_muon for p in group["params"]
+    }
     if wanted != _matrices_that_deepspeed_picks(model) or (others and not has_native_adam(scenario)):
         return None, False
     kinds = [group.is_muon for group in scenario.optimizer]
     is_flat = kinds in ([True], [True, False]) and options[0]["weight_decay"] == options[-1]["weight_decay"]
     rates = {"muon_lr": options[0]["lr"], "adam_lr": options[-1]["lr"]}
-    return {"type": "Muon", "params": (options[-1] | options[0] | rates if is_flat else {"lr": options[0]["lr"]}) | kernel}, is_flat
+    return {
+        "type": "Muon",
+        "params": (options[-1] | options[0] | rates if is_flat else {"lr": options[0]["lr"]}) | kernel,
+    }, is_flat
 
 
 def _matrices_that_deepspeed_picks(model: torch.nn.Module) -> set[Any]:
     return {
         model.get_parameter(found.name)
         for found in describe_parameters(model)
-        if found.trainable and len(found.shape) >= 2 and not any(word in found.name.lower() for word in ("embed", "lm_head"))
+        if found.trainable
+        and len(found.shape) >= 2
+        and not any(word in found.name.lower() for word in ("embed", "lm_head"))
     }
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,8 +23,7 @@ def run_phase(rank: int, paths: PhasePaths, folder: Path) -> dict[str, Any]:
     with stage("joining the other ranks", "harness"):
         device = join_ranks(rank, phase.ranks, paths.folder / "rendezvous", scenario.precision, scenario.timeout)
     ops.import_built(scenario)
-    with warnings.catch_warnings(action="ignore"):  # the statuses go into the result
-        statuses = fixes.apply(scenario.active_fixes)
+    statuses = fixes.apply(scenario.active_fixes, untested=True, warn=False)  # the checks will show if they hold
     run_setup(paths, rank)
     run = RankRun(Task(scenario, folder), paths, rank, device)
     importlib.import_module(f"harness.engine.with_{scenario.frontend}").train(run)

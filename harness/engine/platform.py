@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
-import gc
 import importlib
 import importlib.metadata
 import os
@@ -13,30 +13,36 @@ from typing import Any
 
 import torch
 
+# What a worker would import when it first needs it. Other releases of torch and DeepSpeed lack some of these.
 _LAZY_IMPORTS = (
     "torch._dynamo",
+    "torch._subclasses.schema_check_mode",
     "torch.distributed.device_mesh",
+    "torch.profiler._cupti_monitor",
     "torch.utils.serialization",
     "deepspeed.checkpoint.ds_to_universal",
+    "deepspeed.module_inject.auto_ep_config",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.moe.routing_replay",
+    "deepspeed.runtime.determinism",
+    "deepspeed.runtime.quantization.config",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.runtime.zero.muon.muon_optimizer",
-    "harness.engine.phase",
+    "deepspeed.utils.pin_memory",
     "harness.engine.converters",
-    "harness.runner.checks",
-    "harness.runner.preflight",
+    "harness.engine.with_deepspeed",
 )
 
 
 def warm_up() -> None:
     """Does once, in the fork server, what every rank would otherwise do for itself. Starts no thread."""
-    gc.disable()
     import_deepspeed()
     for module in _LAZY_IMPORTS:
-        importlib.import_module(module)
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
     from harness.fixes.registry import records
 
     records()
-    gc.freeze()  # so that a rank's collections neither walk nor copy the server's objects
-    gc.enable()
 
 
 def import_deepspeed() -> Any:
@@ -51,7 +57,9 @@ def join_ranks(rank: int, ranks: int, store: Path, precision: str, timeout: floa
     deepspeed = import_deepspeed()
     accelerator = deepspeed.get_accelerator()
     os.environ.setdefault("LOCAL_RANK", str(rank))
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=os.environ.get("LOCAL_WORLD_SIZE", str(ranks)))
+    os.environ.update(
+        RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=os.environ.get("LOCAL_WORLD_SIZE", str(ranks))
+    )
     if accelerator.device_name() == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         # The bit-exact checks need repeatable kernels, and the bounds assume that fp32 means fp32.

@@ -53,7 +53,12 @@ class RankRun:
 
     def attach(self, engine: Any) -> None:
         with stage("capturing", "harness"):
-            found = (engine.zero_optimization_stage(), engine.dp_world_size, engine.mp_world_size, engine.get_data_types()[0])
+            found = (
+                engine.zero_optimization_stage(),
+                engine.dp_world_size,
+                engine.mp_world_size,
+                engine.get_data_types()[0],
+            )
             declared = (self.phase.zero, self.phase.dp, self.phase.tp, self.task.dtype)
             if found != declared:
                 raise HarnessError(f"the engine has stage, DP, TP and dtype {found}, and the scenario says {declared}")

@@ -27,14 +27,16 @@ class _ScenarioTrainer(Trainer):
         self.add_callback(_Recording(run, self))
 
     def get_train_dataloader(self) -> Any:
-        batches = [{"columns": batch, "step": step} for step in self.run.steps for batch in self.run.micro_batches(step)]
+        batches = [
+            {"columns": batch, "step": step} for step in self.run.steps for batch in self.run.micro_batches(step)
+        ]
         return torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)  # type: ignore[arg-type]
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *arguments: Any, **keywords: Any) -> torch.Tensor:
         return self.run.loss(model, inputs["columns"], inputs["step"])
 
     def create_optimizer(self, *arguments: Any, **keywords: Any) -> Any:
-        self.optimizer = self.run.optimizer.client
+        self.optimizer: Any = self.optimizer or self.run.optimizer.client
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

@@ -22,5 +22,8 @@ FIX = Fix(
     name="adagrad-rebuild",
     wrong="ZeRO replaces the script's Adagrad, so after a resume its scheduler no longer changes the learning rate.",
     remove_when="ZeRO keeps the Adagrad that it was given.",
-    wraps={f"{ZERO12}.initialize_optimizer_states": _keep_optimizer, f"{ZERO3}.initialize_optimizer_states": _keep_optimizer},
+    wraps={
+        f"{ZERO12}.initialize_optimizer_states": _keep_optimizer,
+        f"{ZERO3}.initialize_optimizer_states": _keep_optimizer,
+    },
 )

@@ -24,7 +24,7 @@ class Piece(NamedTuple):
     matrix: int
     tp_rank: int
     start: int  # in that TP rank's flattened shard
-    count: int
+    size: int
 
 
 class Exchange:
@@ -41,13 +41,13 @@ class Exchange:
         self, directions: dict[int, torch.Tensor], orthogonalize: Callable[[torch.Tensor, str], torch.Tensor]
     ) -> dict[int, torch.Tensor]:
         """`directions` and the result are this rank's pieces, flat, by matrix."""
-        updates = {}
+        updates: dict[int, torch.Tensor] = {}
         for first in range(0, len(self.matrices), self.ranks):
             indices = range(first, first + self.ranks)  # rank r takes matrix first + r
             nothing = torch.zeros(0, device=self.device)
             outgoing = [directions.get(index, nothing).to(self.device, torch.float32) for index in indices]
             holders = [pieces.get(first + self.rank) for pieces in self.by_matrix]
-            received = self._all_to_all(outgoing, [piece.count if piece else 0 for piece in holders])
+            received = self._all_to_all(outgoing, [piece.size if piece else 0 for piece in holders])
             if any(holders):
                 received = self._orthogonalized(self.matrices[first + self.rank], holders, received, orthogonalize)
             returned = self._all_to_all(received, [len(piece) for piece in outgoing])
@@ -69,7 +69,7 @@ class Exchange:
         whole = torch.empty(math.prod(matrix.shape), device=self.device)
         tp_ranks = {piece.tp_rank for piece in holders if piece}
         positions = {rank: self._positions(matrix, rank) for rank in tp_ranks}
-        places = [positions[p.tp_rank][p.start : p.start + p.count] if p else slice(0) for p in holders]
+        places = [positions[p.tp_rank][p.start : p.start + p.size] if p else slice(0) for p in holders]
         for place, values in zip(places, received, strict=True):
             whole[place] = values
         update = orthogonalize(whole.view(matrix.shape), matrix.ns_method).float().reshape(-1)

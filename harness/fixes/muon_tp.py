@@ -42,7 +42,9 @@ class _WholeMatrices:
             for fragment in master.fragments
             if fragment.parameter in index_of and groups[master.group].get("use_muon")
         }
-        method_of = {p: groups[m.group].get("ns_method") for m in partitions.masters(engine.optimizer) for p in m.parameters}
+        method_of = {
+            p: groups[m.group].get("ns_method") for m in partitions.masters(engine.optimizer) for p in m.parameters
+        }
         usual_method = next(group.get("ns_method", "gram") for group in groups if group.get("use_muon"))
         self.matrices = []
         for parameter in chosen:
@@ -53,7 +55,7 @@ class _WholeMatrices:
     def orthogonalize(self, directions: dict[int, torch.Tensor]) -> None:
         if self.exchange is None:
             tp_rank = partitions.tp_rank(self.engine)
-            pieces = [Piece(index, tp_rank, held.start, held.count) for index, (_, _, held) in self.own.items()]
+            pieces = [Piece(index, tp_rank, held.start, held.size) for index, (_, _, held) in self.own.items()]
             # At ZeRO-0 every DP rank has everything, so each TP group can work alone.
             group = None if self.engine.zero_optimization() else self.engine.mpu.get_tensor_model_parallel_group()
             self.exchange = Exchange(self.matrices, pieces, group, self.engine.device)
@@ -123,13 +125,13 @@ def _within(gradients: list[torch.Tensor], held: partitions.Fragment) -> torch.T
     offset = held.offset
     for gradient in gradients:
         if offset < gradient.numel():
-            return gradient.reshape(-1)[offset : offset + held.count]
+            return gradient.reshape(-1)[offset : offset + held.size]
         offset -= gradient.numel()
     raise IndexError("the gradient partition is shorter than the weights'")
 
 
 def _step_partition(upstream: Wrapper, self: Any, number: int, *arguments: Any, **keywords: Any) -> Any:
-    """ZeRO steps one partition at a time. All are exchanged before the first, since ranks may split them differently."""
+    """ZeRO steps one partition at a time. All are exchanged before the first, as TP ranks may cut them differently."""
     if whole := vars(self).get(_STATE):
         if number == 0:
             _exchange_all(whole, self)

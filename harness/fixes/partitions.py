@@ -14,22 +14,22 @@ MOMENTUM = "momentum_buffer"
 
 
 class Fragment(NamedTuple):
-    """`count` elements of a parameter, from `start` in it and from `offset` in the master tensor."""
+    """`size` elements of a parameter, from `start` in it and from `offset` in the master tensor."""
 
     parameter: Any
     start: int
     offset: int
-    count: int
+    size: int
 
     def of(self, flat: torch.Tensor) -> torch.Tensor:
-        return flat.view(-1)[self.offset : self.offset + self.count]
+        return flat.view(-1)[self.offset : self.offset + self.size]
 
 
 @dataclass
 class Master:
     """One tensor that the wrapped optimizer steps."""
 
-    tensor: torch.Tensor
+    tensor: Any
     group: int
     parameters: list[Any]  # all that it is a part of, on any DP rank
     fragments: list[Fragment]  # this rank's
@@ -37,7 +37,11 @@ class Master:
 
 
 def base_optimizer(optimizer: Any) -> Any:
-    return optimizer if type(optimizer).__module__.partition(".")[0] != "deepspeed" else getattr(optimizer, "optimizer", optimizer)
+    return (
+        optimizer
+        if type(optimizer).__module__.partition(".")[0] != "deepspeed"
+        else getattr(optimizer, "optimizer", optimizer)
+    )
 
 
 def local_size(parameter: Any) -> int:
@@ -91,7 +95,9 @@ def _zero12(optimizer: Any, index: int) -> Master:
 
 def _zero3(optimizer: Any, index: int) -> Master:
     parameters = optimizer.fp16_groups[index]
-    master = Master(optimizer.fp32_partitioned_groups_flat[index], optimizer.sub_group_to_group_id[index], parameters, [])
+    master = Master(
+        optimizer.fp32_partitioned_groups_flat[index], optimizer.sub_group_to_group_id[index], parameters, []
+    )
     rank, offset = torch.distributed.get_rank(optimizer.dp_process_group), 0
     for parameter in parameters:
         length = parameter.partition_numel()

@@ -15,6 +15,7 @@ import wrapt
 ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 ZERO12 = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
 ZERO3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+UNFUSED = "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer"
 BF16 = "deepspeed.runtime.bf16_optimizer:BF16_Optimizer"
 
 Wrapper = Callable[..., Any]  # called with the upstream function, then with that function's arguments
@@ -31,7 +32,7 @@ class Fix:
     wraps_on_import: dict[str, Wrapper] = field(default_factory=dict)  # in packages that the script may never import
     link: str | None = None
     tested: str = ">=0.19.9,<=0.20.3"  # DeepSpeed releases
-    needed: str = ""  # the releases that have the defect; all, as far as is known, if empty
+    needed: str = ""  # the releases that have the defect, if some are known not to
 
 
 @dataclass(frozen=True)

@@ -22,18 +22,19 @@ def record(name: str) -> Fix:
     return importlib.import_module(f"harness.fixes.{name.replace('-', '_')}").FIX
 
 
-def apply(names: str | Iterable[str] = "all") -> list[FixStatus]:
+def apply(names: str | Iterable[str] = "all", *, untested: bool = False, warn: bool = True) -> list[FixStatus]:
     """Applies the named fixes to this process, and says of each what became of it. Calling it again is harmless.
 
-    A fix that does not recognise the installed code is left off, with a warning.
+    A fix is left off, with a warning, where it does not recognise the installed code. That includes a DeepSpeed newer
+    than it was tested with, which may have mended the defect: once `roundtrip run` passes there, set `untested`.
     """
     wanted = _parsed(names)
     for name in wanted:
-        found = _status(name)
+        found = _status(name, untested)
         if found.state == "not applied":
             _install(record(name))
-        if found.state == "unsupported" or (found.state == "not applied" and found.detail):
-            warnings.warn(f"optim-roundtrip fix {name}: {found.detail}", RuntimeWarning, stacklevel=2)
+        if warn and found.state == "unsupported":
+            warnings.warn(f"optim-roundtrip fix {name} is off: {found.detail}", RuntimeWarning, stacklevel=2)
     return status(wanted)
 
 
@@ -56,20 +57,23 @@ def _parsed(names: str | Iterable[str]) -> list[str]:
         raise InputError(str(error)) from None
 
 
-def _status(name: str) -> FixStatus:
+def _status(name: str, untested: bool = False) -> FixStatus:
     import deepspeed
 
     fix, version = record(name), Version(deepspeed.__version__).base_version
     if version not in SpecifierSet(fix.needed):
         return FixStatus(name, "not needed", f"DeepSpeed {version} does not have the defect")
-    missing = _unrecognised.get(name) or next(filter(_is_missing, (*fix.wraps, *fix.uses)), None)
-    if missing:
-        return FixStatus(name, "unsupported", f"left off with DeepSpeed {version}: there is no {missing}")
     tested = SpecifierSet(fix.tested)
     if any(clause.operator == ">=" and version not in clause for clause in tested):
-        return FixStatus(name, "unsupported", f"left off: DeepSpeed {version} is older than those tested, {fix.tested}")
-    untested = f"DeepSpeed {version} is newer than those tested, {fix.tested}; run `roundtrip run` to check it"
-    return FixStatus(name, "applied" if name in _applied else "not applied", "" if version in tested else untested)
+        return FixStatus(name, "unsupported", f"DeepSpeed {version} is older than those tested, {fix.tested}")
+    if missing := _unrecognised.get(name) or next(filter(_is_missing, (*fix.wraps, *fix.uses)), None):
+        return FixStatus(name, "unsupported", f"the installed code has no {missing}")
+    caveat = "" if version in tested else f"DeepSpeed {version} is newer than those tested, {fix.tested}"
+    if name in _applied:
+        return FixStatus(name, "applied", caveat)
+    if caveat and not untested:
+        return FixStatus(name, "unsupported", f"{caveat}; if `roundtrip run` passes with it, pass untested=True")
+    return FixStatus(name, "not applied", caveat)
 
 
 def _is_missing(target: str) -> bool:

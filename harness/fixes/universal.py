@@ -18,7 +18,9 @@ from harness.fixes.universal_loader import Loader
 def _is_ours_to_load(engine: Any) -> bool:
     """Pipelines, experts, Megatron's TP and NVMe offload keep upstream's loader."""
     has_other_tp = engine.mp_world_size > 1 and engine.autotp_size() <= 1
-    is_other = engine.pipeline_parallelism or engine.has_moe_layers or has_other_tp or engine.zero_nvme_offload_optimizer()
+    is_other = (
+        engine.pipeline_parallelism or engine.has_moe_layers or has_other_tp or engine.zero_nvme_offload_optimizer()
+    )
     has_optimizer = engine.optimizer is not None and hasattr(engine.optimizer, "param_groups")
     return engine.load_universal_checkpoint() and has_optimizer and not is_other
 
@@ -34,7 +36,12 @@ def _load_model_file(
 ) -> Any:
     if not _is_ours_to_load(engine):
         return upstream(
-            engine, load_dir, tag, load_optimizer_states=load_optimizer_states, load_module_only=load_module_only, **keywords
+            engine,
+            load_dir,
+            tag,
+            load_optimizer_states=load_optimizer_states,
+            load_module_only=load_module_only,
+            **keywords,
         )
     loader = Loader(engine, Path(load_dir, str(tag)))
     # Upstream restores the counters, the scheduler and the client's state.

@@ -45,7 +45,7 @@ class Loader:
             for master in self.masters:
                 for fragment in master.fragments:
                     shard = self._weights(fragment.parameter)
-                    fragment.of(master.tensor.data).copy_(shard[fragment.start : fragment.start + fragment.count])
+                    fragment.of(master.tensor.data).copy_(shard[fragment.start : fragment.start + fragment.size])
                 if optimizer_states:
                     self._load_states(master, groups[master.group])
             self._refresh_working_weights()
@@ -76,7 +76,9 @@ class Loader:
                 if name not in saved_group_of:
                     raise self._misfit(f"{name} was frozen, so it has no optimizer state")
                 if saved != saved_group_of[name]:
-                    raise self._misfit(f"{first} and {name} were in different groups, and are now both in group {master.group}")
+                    raise self._misfit(
+                        f"{first} and {name} were in different groups, and are now both in group {master.group}"
+                    )
         groups = {index: self.checkpoint.groups[saved or 0] for index, (saved, _) in matched.items()}
         for index, options in groups.items():
             if bool(options.get("use_muon")) != bool(self.base.param_groups[index].get("use_muon")):
@@ -92,7 +94,9 @@ class Loader:
 
     def _weights(self, parameter: Any) -> torch.Tensor:
         name = self.names[parameter]
-        return self._shard(parameter, MASTER, self.checkpoint.read((name, FROZEN if FROZEN in self.states[name] else MASTER)))
+        return self._shard(
+            parameter, MASTER, self.checkpoint.read((name, FROZEN if FROZEN in self.states[name] else MASTER))
+        )
 
     def _load_states(self, master: Master, options: dict[str, Any]) -> None:
         # A rank that has only padding still steps it, so it needs the states and the counts too.
@@ -115,7 +119,7 @@ class Loader:
                 live[key] = torch.zeros_like(master.tensor, requires_grad=False)
                 for fragment, value in zip(master.fragments, values, strict=False):
                     shard = self._shard(fragment.parameter, key, value)  # type: ignore[arg-type]
-                    fragment.of(live[key]).copy_(shard[fragment.start : fragment.start + fragment.count])
+                    fragment.of(live[key]).copy_(shard[fragment.start : fragment.start + fragment.size])
 
     def _scalar(self, key: str, names: list[str], values: list[Any], master: Master, options: dict[str, Any]) -> Any:
         value = values[0].value
@@ -169,5 +173,7 @@ class Loader:
         """What a dynamic scaler has learnt. Its settings, a static scale and the clip stay as the config gives them."""
         optimizer, saved = self.engine.optimizer, self.checkpoint.loss_scaler
         live = getattr(optimizer, "loss_scaler", None) or getattr(optimizer, "loss_scale_config", None)
-        if getattr(saved, "dynamic", False) and (getattr(live, "dynamic", False) or getattr(live, "dynamic_loss_scale", False)):
+        if getattr(saved, "dynamic", False) and (
+            getattr(live, "dynamic", False) or getattr(live, "dynamic_loss_scale", False)
+        ):
             vars(live).update({name: getattr(saved, name) for name in SCALER_FIELDS})

@@ -19,14 +19,28 @@ from harness.launch.server import python_command
 Event = dict[str, Any]
 
 _START_SECONDS = 600
-_COMMON = {"TORCHDYNAMO_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "0"}
+_COMMON = {
+    "TORCHDYNAMO_DISABLE": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONHASHSEED": "0",
+}
 _BY_DEVICE = {
     # One thread: results then do not depend on the core count, and the server has none to lose in a fork.
     "cpu": {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
     "cuda": {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NVIDIA_TF32_OVERRIDE": "0", "OMP_NUM_THREADS": "1"},
 }
 # A launcher around the harness describes its own processes in these, not ours.
-_INHERITED_BY_MISTAKE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "MASTER_", "TORCHELASTIC_", "ACCELERATE_")
+_INHERITED_BY_MISTAKE = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "MASTER_",
+    "TORCHELASTIC_",
+    "ACCELERATE_",
+)
 
 
 class Connection:
@@ -95,7 +109,7 @@ class Connection:
 
     def _read(self, events: int) -> None:
         was_ready = False
-        with open(events, "rb") as stream:  # noqa: PTH123  (a descriptor)
+        with open(events, "rb") as stream:
             for event in map(json.loads, stream):
                 if event["kind"] in ("ready", "broken"):
                     was_ready = event["kind"] == "ready"

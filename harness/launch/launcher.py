@@ -42,11 +42,13 @@ class Launcher:
         job.file.write_bytes(pickle.dumps(job))
         ticket = next(self._tickets)
         loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-        environments = {rank: loopback | job.environment for rank in range(job.ranks)}
+        environments = dict.fromkeys(range(job.ranks), loopback | job.environment)
         inbox = connection.subscribe(ticket)
         try:
             connection.send(ticket=ticket, job=str(job.file), environments=environments, preload=job.preload)
-            supervision = Supervision(job, inbox, lambda number: connection.send(ticket=ticket, signal=number), on_stage)
+            supervision = Supervision(
+                job, inbox, lambda number: connection.send(ticket=ticket, signal=number), on_stage
+            )
             outcome = supervision.watch()
             if self.device == "cuda":
                 supervision.wait_until_ended()  # the next job needs their memory

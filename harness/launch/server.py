@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -21,6 +22,7 @@ from typing import Any
 from harness.launch.worker import send, work
 
 _PR_SET_PDEATHSIG = 1
+_WORKER_MODULES = ("harness.runner.checks", "harness.runner.preflight")
 
 
 def python_command(module: str, *arguments: object) -> list[str]:
@@ -36,7 +38,10 @@ class Server:
 
     def serve(self) -> None:
         if self.is_warm:
+            gc.disable()  # the imports make no garbage, and walking them again and again is a fifth of their time
             try:
+                for module in _WORKER_MODULES:
+                    importlib.import_module(module)
                 pkgutil.resolve_name("harness.engine.platform:warm_up")()
             except Exception as error:
                 traceback.print_exc()
@@ -73,6 +78,7 @@ class Server:
             with contextlib.suppress(Exception):  # the worker meets the same error, and reports it
                 importlib.import_module(module)
         sys.stdout.flush()
+        gc.freeze()  # so that a worker's collections neither walk nor copy the server's objects
         for rank, environment in environments.items():
             server = os.getpid()
             try:
@@ -99,6 +105,11 @@ class Server:
             os.close(descriptor)
         os.environ.update(environment)
         if self.is_warm:
+            gc.enable()
+            if hasattr(os, "SCHED_BATCH"):
+                # gloo's network thread spins on a lock that the thread it has just preempted holds.
+                with contextlib.suppress(OSError):
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             os.set_inheritable(self.events, False)
             work(self.events, ticket, job, rank)
         os.execv(sys.executable, python_command("harness.launch.worker", self.events, ticket, job, rank))

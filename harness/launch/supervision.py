@@ -55,7 +55,11 @@ class Supervision:
             if event is None:
                 return self._hang()
             if event["kind"] == "started":
-                deadline = min(deadline, time.monotonic() + self.job.timeout) if len(self.running) > 1 else time.monotonic() + self.job.timeout
+                deadline = (
+                    min(deadline, time.monotonic() + self.job.timeout)
+                    if len(self.running) > 1
+                    else time.monotonic() + self.job.timeout
+                )
             elif event["kind"] == "gone":
                 return Crash("killed", "harness", "the fork server died")
             elif event["kind"] == "unstarted":
@@ -100,7 +104,11 @@ class Supervision:
 
     def _death(self, event: Event) -> Crash:
         code, (stage, blame) = event["code"], self.stages[event["rank"]]
-        how = f"was killed by {signal.Signals(-code).name}" if -code in set(signal.Signals) else f"exited with status {code}"
+        how = (
+            f"was killed by {signal.Signals(-code).name}"
+            if -code in set(signal.Signals)
+            else f"exited with status {code}"
+        )
         hint = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
         return Crash("killed", blame, f"the process {how}{hint}", stage, rank=event["rank"])
 

@@ -45,7 +45,9 @@ def work(events: int, ticket: int, job_file: str, rank: int) -> NoReturn:
         report("done")
     except BaseException as error:
         stage, blame = stages.stage_of(error)
-        message = str(error) if isinstance(error, RoundtripError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+        message = (
+            str(error) if isinstance(error, RoundtripError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+        )
         if _is_out_of_space(error, job):
             blame, message = "harness", f"the disk is full ({message})"
         blame = "harness" if isinstance(error, HarnessError | MemoryError) else blame

@@ -38,7 +38,9 @@ def predict_update(
         optimizer.param_groups[0].update({name: False for name in ("fused", "capturable") if options.get(name)})
         for name, weight in weights.items():
             gradient = gradients[name]
-            weight.grad = rounding.dithered(gradient, torch.float32, dither) if dither else gradient.to(dtype, copy=True)
+            weight.grad = (
+                rounding.dithered(gradient, torch.float32, dither) if dither else gradient.to(dtype, copy=True)
+            )
             if own := {key: given(value, weight) for key, value in states[name].items() if key not in OWN_STATES}:
                 optimizer.state[weight] = own
         optimizer.step()

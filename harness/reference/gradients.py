@@ -62,7 +62,9 @@ class Models:
                 if (name, BUFFER) in state.values:
                     buffer.data = given(state[name, BUFFER]).clone()
             for batch in own_batches:
-                torch.manual_seed(0)  # randomness in a model must not pass for rounding and widen the bounds
+                torch.default_generator.manual_seed(
+                    0
+                )  # randomness in a model must not pass for rounding and widen the bounds
                 share = self.task.loss(model, tuple(map(given, batch))) / count
                 loss += share.item()
                 parts = torch.autograd.grad(share * loss_scale, [trained[name] for name in totals], allow_unused=True)
@@ -124,7 +126,9 @@ class Gradients:
         return rounding.norm_margin(elements) * noise + 2 * rounding.unit(self.dtype) * length + few_elements
 
     def raw_norm_bound(self) -> float:
-        clipped = self.norm_bound(list(self.exact.gradients)) / clip_factor(self.exact.norm, self.models.task.scenario.clip)
+        clipped = self.norm_bound(list(self.exact.gradients)) / clip_factor(
+            self.exact.norm, self.models.task.scenario.clip
+        )
         summing = rounding.UPDATE_ROUNDINGS * rounding.unit(torch.float32) * self.exact.norm
         return clipped + summing + rounding.margin(1) * self._raw_norm_noise
 

@@ -1,8 +1,8 @@
 """Muon's mathematics.
 
-    momentum  = beta * momentum + (1 - beta) * gradient
-    direction = beta * momentum + (1 - beta) * gradient            (Nesterov, with the new momentum)
-    weight    = weight * (1 - lr * weight_decay) - lr * orthogonalized(direction)
+momentum  = beta * momentum + (1 - beta) * gradient
+direction = beta * momentum + (1 - beta) * gradient            (Nesterov, with the new momentum)
+weight    = weight * (1 - lr * weight_decay) - lr * orthogonalized(direction)
 """
 
 from __future__ import annotations

@@ -71,7 +71,9 @@ class ReferenceStep:
         self.layout = self.scenario.phases[phase]
         self.states = before.by_owner()
         batches = reference.task.micro_batches(number, self.layout)
-        self.gradients = Gradients(reference.models, before, batches, before.values.get((LOSS_SCALER, "cur_scale"), 1.0))
+        self.gradients = Gradients(
+            reference.models, before, batches, before.values.get((LOSS_SCALER, "cur_scale"), 1.0)
+        )
         engine_skipped = after.state[ENGINE, "skipped_steps"] > before[ENGINE, "skipped_steps"]
         may_skip = engine_skipped and self.scenario.precision == "fp16" and self.gradients.may_overflow()
         self.skipped = number in self.scenario.overflow or may_skip
@@ -112,7 +114,12 @@ class ReferenceStep:
             if key in observed:
                 regions = state.regions.get(key) or self.after.gradients.regions.get(key)
                 found = compare_values(
-                    key, prediction.value, observed[key], bound=prediction.bound, regions=regions, origin=prediction.origin
+                    key,
+                    prediction.value,
+                    observed[key],
+                    bound=prediction.bound,
+                    regions=regions,
+                    origin=prediction.origin,
                 )
                 if found.differences and prediction.explain and found.differences[0].kind == "values":
                     found.differences[0].diagnosis = prediction.explain(observed[key]) or found.differences[0].diagnosis
@@ -179,7 +186,7 @@ class ReferenceStep:
         return predictions
 
     def _elementwise_group(self, index: int, members: list[str], expected: Expected) -> dict[str, Any]:
-        received = {}
+        received: dict[str, Any] = {}
         for name in members:
             exact = self.gradients.exact.gradients[name]
             expected.predictions[name, GRADIENT] = Prediction(exact, self.gradients.bound(name))

@@ -11,6 +11,7 @@ from harness.launch.jobs import Job, tail
 from harness.launch.launcher import Launcher
 from harness.results import Result
 from harness.runner import verdicts
+from harness.runner.cures import relevant_fixes
 from harness.runner.findings import Findings
 from harness.scenario.cases import Case
 from harness.scenario.schema import HuggingFace, Scenario
@@ -20,6 +21,8 @@ _CHECKING_TIME = 4  # times the phases' own: one process repeats every rank's wo
 
 def slow_imports(scenario: Scenario) -> tuple[str, ...]:
     modules = [f"harness.engine.with_{scenario.frontend}"]
+    if any(phase.tp > 1 for phase in scenario.phases):
+        modules += ["transformers.cache_utils", "transformers.generation.configuration_utils"]  # AutoTP looks for them
     if isinstance(scenario.model, HuggingFace):
         family = scenario.model.config.get("model_type") if isinstance(scenario.model.config, dict) else None
         modules += ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
@@ -30,7 +33,9 @@ def slow_imports(scenario: Scenario) -> tuple[str, ...]:
 def blank_result(case: Case) -> Result:
     scenario = case.scenario
     layouts = [str(phase) for phase in scenario.phases]
-    return Result(case.name, "error", scenario.description, str(case.document.path), case.line(()), layouts, scenario.active_fixes)
+    return Result(
+        case.name, "error", scenario.description, str(case.document.path), case.line(()), layouts, scenario.active_fixes
+    )
 
 
 class CaseRun:
@@ -51,12 +56,18 @@ class CaseRun:
         result.exercised = findings.exercised(scenario)
         result.exercised["engines"] = [{key: engine[key] for key in ("engine", "optimizer")} for engine in self.engines]
         result.warnings = [] if result.crash or not findings.steps else findings.warnings(scenario)
-        for status in self.engines[0]["fixes"] if self.engines else []:
-            if status["state"] == "unsupported":
-                result.warnings.append(f"the fix {status['name']} was {status['detail']}")
+        result.warnings += self._caveats_of_fixes()
         verdicts.decide(result, verdicts.applicable(scenario, deepspeed), findings.unchecked(scenario))
         self._point_at_the_failure()
         return result
+
+    def _caveats_of_fixes(self) -> list[str]:
+        names: dict[str, list[str]] = {}
+        for status in self.engines[0]["fixes"] if self.engines else []:
+            if status["name"] in relevant_fixes(self.scenario) and status["detail"] and status["state"] != "not needed":
+                state = "left off" if status["state"] == "unsupported" else "applied"
+                names.setdefault(f"{state}: {status['detail']}", []).append(status["name"])
+        return [f"{', '.join(fixes)} {caveat}" for caveat, fixes in names.items()]
 
     def _train(self) -> None:
         phases = self.scenario.phases
@@ -74,7 +85,16 @@ class CaseRun:
 
     def _job(self, name: str, function: str, paths: PhasePaths, ranks: int) -> Any:
         arguments = {"paths": paths, "folder": self.case.folder}
-        job = Job(name, function, arguments, paths.folder, self.scenario.timeout, ranks, slow_imports(self.scenario), self.environment)
+        job = Job(
+            name,
+            function,
+            arguments,
+            paths.folder,
+            self.scenario.timeout,
+            ranks,
+            slow_imports(self.scenario),
+            self.environment,
+        )
         outcome = self.launcher.run(job, lambda stage: self.on_stage(f"phase {paths.phase}, {stage}"))
         if outcome.crash:
             outcome.crash.phase = paths.phase
@@ -86,7 +106,12 @@ class CaseRun:
         if self.launcher.is_closed:
             return Findings()
         self.on_stage("checking")
-        arguments = {"scenario": self.scenario, "folder": self.case.folder, "work": self.work, "converted": self.converted}
+        arguments = {
+            "scenario": self.scenario,
+            "folder": self.case.folder,
+            "work": self.work,
+            "converted": self.converted,
+        }
         timeout = max(self.scenario.timeout, 60) * len(self.scenario.phases) * _CHECKING_TIME
         outcome = self.launcher.run(Job("check", "harness.runner.checks:run_checks", arguments, self.work, timeout))
         if outcome.crash:

@@ -80,7 +80,12 @@ class _Judge:
         self.findings.note_layout(first.state)
         if saved:
             fresh = self._moment(phase, FRESH)
-            self._single("restore", phase, start, compare_snapshots(*_comparable(saved, first.state), fresh and fresh.state))
+            self._single(
+                "restore",
+                phase,
+                start,
+                compare_snapshots(*_comparable(saved, first.state), fresh.state if fresh else None),
+            )
         reference = _Tally("reference", phase, exact=False)
         resumed = _Tally("continue", phase, exact=bool(saved) and _is_same_layout(self.scenario, phase))
         before, uninterrupted, reached = first.state, saved, start
@@ -93,11 +98,15 @@ class _Judge:
             reference.add(number, comparison)
             self.findings.steps.append(_history(step, number, comparison))
             if uninterrupted and (other := self._moment(phase - 1, number)):
-                resumed.add(number, self._continuation(resumed.exact, step, number, uninterrupted, other, before is first.state))
+                resumed.add(
+                    number, self._continuation(resumed.exact, step, number, uninterrupted, other, before is first.state)
+                )
                 uninterrupted = other.state
             self.applied += not step.skipped
             before, reached = moment.state, number
-        self.findings.checks += [tally.check() for tally in (resumed, reference) if tally.elements or tally.failed_steps]
+        self.findings.checks += [
+            tally.check() for tally in (resumed, reference) if tally.elements or tally.failed_steps
+        ]
         return before if reached == self.scenario.steps_before(phase + 1) else None
 
     def check_conversion(self, phase: int, saved: Snapshot) -> None:
@@ -106,7 +115,9 @@ class _Judge:
             # The working weights are the master weights, rounded, and a universal checkpoint leaves them out.
             comparison = compare_snapshots(*_comparable(saved.without(names.WORKING), converted))
         except CheckpointError as error:
-            comparison = Comparison(differences=[Difference("<checkpoint>", "files", expected="readable", actual=str(error))])
+            comparison = Comparison(
+                differences=[Difference("<checkpoint>", "files", expected="readable", actual=str(error))]
+            )
         self._single("convert", phase, self.scenario.steps_before(phase + 1), comparison)
 
     def _continuation(
@@ -118,7 +129,9 @@ class _Judge:
             return Comparison(differences=unusable)
         uninterrupted = ReferenceStep(self.reference, step.phase - 1, number, self.applied, before, after)
         # The first step is held to the saved state, so that what a load lost cannot excuse what follows from it.
-        resumed = ReferenceStep(self.reference, step.phase, number, self.applied, before, step.after) if is_first else step
+        resumed = (
+            ReferenceStep(self.reference, step.phase, number, self.applied, before, step.after) if is_first else step
+        )
         return continuation.compare_within_rounding(uninterrupted, resumed)
 
     def _single(self, name: CheckName, phase: int, step: int, comparison: Comparison) -> None:
@@ -127,7 +140,9 @@ class _Judge:
         self.findings.checks.append(tally.check())
 
     def _moment(self, phase: int, moment: int | str) -> Moment | None:
-        return read_moment(PhasePaths(self.work, self.scenario, phase).folder, moment, self.scenario.phases[phase].ranks)
+        return read_moment(
+            PhasePaths(self.work, self.scenario, phase).folder, moment, self.scenario.phases[phase].ranks
+        )
 
     def _moments(self, phase: int) -> Iterator[tuple[int, Moment]]:
         for number in range(self.scenario.steps_before(phase) + 1, self.scenario.steps_before(phase + 1) + 1):
@@ -145,7 +160,7 @@ def _is_same_layout(scenario: Scenario, phase: int) -> bool:
 
 
 def _comparable(saved: Snapshot, loaded: Snapshot) -> tuple[Snapshot, Snapshot]:
-    """Buffers such as BatchNorm's statistics differ between ranks by design. Those that agreed at the save must still."""
+    """Buffers such as BatchNorm's differ between ranks by design. Those that agreed at the save must still agree."""
     local = {conflict.param for conflict in saved.conflicts if conflict.state == names.BUFFER}
     first, second = (
         Snapshot(state.values, state.regions, [conflict for conflict in state.conflicts if conflict.param not in local])

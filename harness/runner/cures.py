@@ -24,6 +24,10 @@ def relevant_fixes(scenario: Scenario) -> list[str]:
         "adagrad-rebuild": any(group.type == "Adagrad" for group in scenario.optimizer),
         "muon-momentum": is_set("save_muon_momentum_buffer_in_memory"),
         "elastic-checkpoint": is_set("elastic_checkpoint"),
+        "empty-shards": any(phase.tp > 1 and phase.zero == 3 for phase in scenario.phases),
+        "loss-scale-growth": scenario.precision == "fp16",
+        "zero0-loss-scale": scenario.precision == "fp16" and any(phase.zero == 0 for phase in scenario.phases),
+        "zero0-tp-norm": scenario.precision != "fp32" and any(p.tp > 1 and p.zero == 0 for p in scenario.phases),
     }
     return [name for name, matters in can_matter.items() if matters]
 

@@ -43,7 +43,9 @@ class Findings:
         counts, found = self.exercised(scenario), []
         if scenario.clip and not counts["steps_clipped"]:
             largest = max(step.reference_gradient_norm for step in self.steps)
-            found.append(f"the clip never fired: the largest gradient norm was {largest:.3g}, and clip is {scenario.clip:g}")
+            found.append(
+                f"the clip never fired: the largest gradient norm was {largest:.3g}, and clip is {scenario.clip:g}"
+            )
         for phase in sorted({step.phase for step in self.steps}):
             own = [step for step in self.steps if step.phase == phase]
             if all(step.skipped for step in own):

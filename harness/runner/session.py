@@ -52,7 +52,9 @@ class Session:
             on_stage("starting")
             arguments = {"scenarios": [case.scenario for case in own], "folder": folder}
             imports = tuple(dict.fromkeys(module for case in own for module in slow_imports(case.scenario)))
-            found = self._helper("harness.runner.preflight:inspect_all", arguments, _PREFLIGHT_SECONDS + len(own), imports)
+            found = self._helper(
+                "harness.runner.preflight:inspect_all", arguments, _PREFLIGHT_SECONDS + len(own), imports
+            )
             self.environment = found["environment"]
             errors += [str(own[index].error(Problem(*problem))) for index, problem in found["problems"].items()]
             for name in [] if errors else found["ops"]:

@@ -85,7 +85,7 @@ def offloads_optimizer(config: RawConfig) -> bool:
 
 def resolve_raw_configs(data: dict[str, Any], folder: Path) -> None:
     """Replaces each path with its file's content, and fills keys that the scenario left out from the shared config."""
-    phases = data["phases"] if isinstance(data.get("phases"), list) else [data.get("phases")]
+    phases: list[Any] = data["phases"] if isinstance(data.get("phases"), list) else [data.get("phases")]
     holders: list[tuple[KeyPath, Any]] = [((), data), *((("phases", n), phase) for n, phase in enumerate(phases))]
     for keys, holder in holders:
         if isinstance(holder, dict) and isinstance(holder.get("deepspeed"), str):
@@ -113,7 +113,9 @@ def _scenario_values(config: RawConfig) -> Iterator[tuple[str, Any]]:
     for section, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
         if setting(config, f"{section}.enabled"):
             yield "precision", precision
-    if (name := setting(config, "scheduler.type")) and isinstance(options := setting(config, "scheduler.params", {}), dict):
+    if (name := setting(config, "scheduler.type")) and isinstance(
+        options := setting(config, "scheduler.params", {}), dict
+    ):
         yield "scheduler", {"type": name, **options}
 
 
@@ -131,7 +133,15 @@ def _phase_values(config: RawConfig) -> Iterator[tuple[str, Any]]:
 def check_agreement(scenario: Scenario) -> None:
     for index, phase in enumerate(scenario.phases):
         for keys, config in ((("deepspeed",), scenario.deepspeed), (("phases", index, "deepspeed"), phase.deepspeed)):
-            for section in ("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "tensor_parallel", "checkpoint"):
+            for section in (
+                "zero_optimization",
+                "optimizer",
+                "scheduler",
+                "fp16",
+                "bf16",
+                "tensor_parallel",
+                "checkpoint",
+            ):
                 if not isinstance(config.get(section, {}), dict):
                     raise Problem((*keys, section), f"expected a mapping, not {brief(config[section])}")
         config = phase_config(scenario, index)

@@ -95,7 +95,9 @@ def _check_model(scenario: Scenario) -> None:
         if model.hidden % model.heads:
             raise Problem(("model", "heads"), f"hidden size {model.hidden} cannot be divided into {model.heads} heads")
         if model.kv_heads and model.heads % model.kv_heads:
-            raise Problem(("model", "kv_heads"), f"{model.heads} heads cannot be divided among {model.kv_heads} KV heads")
+            raise Problem(
+                ("model", "kv_heads"), f"{model.heads} heads cannot be divided among {model.kv_heads} KV heads"
+            )
     for index, phase in enumerate(scenario.phases):
         keys = ("phases", index, "tp")
         if phase.tp > 1 and isinstance(model, Mlp | Tensors):
@@ -115,7 +117,11 @@ def _check_phases(scenario: Scenario) -> None:
         if phase.zero_init and phase.zero != 3:
             raise Problem(("phases", index, "zero_init"), "zero.Init needs 'zero: 3'")
         before = scenario.phases[index - 1]
-        if index and phase.resume == "native" and (before.zero, before.dp, before.tp) != (phase.zero, phase.dp, phase.tp):
+        if (
+            index
+            and phase.resume == "native"
+            and (before.zero, before.dp, before.tp) != (phase.zero, phase.dp, phase.tp)
+        ):
             raise Problem(
                 ("phases", index, "resume"),
                 f"a native resume needs the layout that saved, {before}, and this is {phase}; use 'resume: universal'",

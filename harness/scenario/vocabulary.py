@@ -12,6 +12,10 @@ FIXES = (
     "adagrad-rebuild",
     "muon-momentum",
     "elastic-checkpoint",
+    "empty-shards",
+    "loss-scale-growth",
+    "zero0-loss-scale",
+    "zero0-tp-norm",
 )
 
 MUON = "Muon"

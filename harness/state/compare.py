@@ -23,7 +23,9 @@ def compare_snapshots(expected: Snapshot, actual: Snapshot, initial: Snapshot | 
     comparison.differences += key_differences(expected.values, actual.values)
     for key, value in expected.values.items():
         if key in actual.values:
-            found = compare_values(key, value, actual[key], regions=actual.regions.get(key) or expected.regions.get(key))
+            found = compare_values(
+                key, value, actual[key], regions=actual.regions.get(key) or expected.regions.get(key)
+            )
             for difference in found.differences:
                 difference.diagnosis = _lookalike(key, expected, actual, initial) or difference.diagnosis
             comparison.add(found)

@@ -79,7 +79,7 @@ class _TensorPickler(pickle.Pickler):
         if value.numel() == 0:
             return _tensor, (None, value.dtype, tuple(value.shape))
         content = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return _tensor, (pickle.PickleBuffer(content), value.dtype, tuple(value.shape))
+        return _tensor, (pickle.PickleBuffer(content.data), value.dtype, tuple(value.shape))
 
 
 def _tensor(content: bytearray | None, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -118,11 +118,13 @@ class Tensors(nn.Module):
         self.edges = [0, *itertools.accumulate(map(math.prod, spec.shapes))]
         self.again = _Reader(spec.shapes[0]) if spec.tied else None
         if self.again is not None:
-            self.again.weight = self.tensors[0].weight
+            self.again.weight = self.tensors.get_parameter("0.weight")
         self.register_buffer("calls", torch.zeros(1, dtype=torch.int64) if spec.buffers else None)
 
     def forward(self, features: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        output = sum(self.tensors[n](features[:, self.edges[n] : self.edges[n + 1]]) for n in self.used)
+        output = torch.stack([self.tensors[n](features[:, self.edges[n] : self.edges[n + 1]]) for n in self.used]).sum(
+            0
+        )
         if self.again is not None and 0 in self.used:
             output = output + self.again(features[:, : self.edges[1]].square()) / 4
         if isinstance(self.calls, torch.Tensor):

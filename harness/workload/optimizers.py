@@ -46,7 +46,9 @@ class MixedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, groups: Iterable[dict[str, Any]], scenario: Scenario) -> None:
         self.members = {
-            index: optimizer_class(group.type)([torch.zeros(1, requires_grad=True)], **declared_options(scenario, group))
+            index: optimizer_class(group.type)(
+                [torch.zeros(1, requires_grad=True)], **declared_options(scenario, group)
+            )
             for index, group in enumerate(scenario.optimizer)
             if not group.is_muon
         }

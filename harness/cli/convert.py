@@ -1,0 +1,52 @@
+"""`roundtrip convert`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from harness.cli import options
+from harness.report.text import printable
+
+
+@click.command("convert")
+@click.argument("paths", nargs=-1, type=options.PATH, metavar="SRC DST")
+@click.option("--input_folder", type=options.PATH, help="SRC, as DeepSpeed's converter spells it.")
+@click.option("--output_folder", type=options.PATH, help="DST, as DeepSpeed's converter spells it.")
+@click.option("-j", "--workers", "--num_merge_workers", type=click.IntRange(min=1), help="Threads. By default up to 8.")
+@options.strict
+# DeepSpeed's converter has these too. Nothing here extracts, keeps a temporary folder or needs injected state.
+@click.option("--num_extract_workers", type=int, hidden=True, expose_value=False)
+@click.option("--keep_temp_folder", "--inject_missing_state", is_flag=True, hidden=True, expose_value=False)
+def command(
+    paths: tuple[Path, ...], input_folder: Path | None, output_folder: Path | None, workers: int | None, strict: bool
+) -> None:
+    """Convert a checkpoint to a universal one.
+
+    SRC is a checkpoint's folder, or the folder that holds `latest`. DST appears whole or not at all, and
+    `latest_universal` beside it then names it. Every flag of DeepSpeed's ds_to_universal is accepted.
+    """
+    given = [folder for folder in (input_folder, *paths, output_folder) if folder is not None]
+    if len(given) != 2:
+        raise click.UsageError("name two folders: the checkpoint, and where its conversion goes")
+    from harness.checkpoint.conversion import convert
+
+    started, console = time.monotonic(), Console(stderr=True)
+    columns = (TextColumn("{task.description:<9}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+        bar = bars.add_task("opening", total=None)
+        logged = set()
+
+        def show(stage: str, done: int, total: int) -> None:
+            bars.update(bar, description=stage, completed=done, total=total)
+            quarter = (stage, 4 * done // max(total, 1))
+            if not console.is_terminal and quarter not in logged and time.monotonic() - started > 2:
+                logged.add(quarter)
+                click.echo(f"{stage} {done / max(total, 1):.0%}", err=True)
+
+        output = convert(*given, workers=workers, strict=strict, progress=show)
+    click.echo(printable(f"wrote {output} in {time.monotonic() - started:.1f}s"))

@@ -1,0 +1,64 @@
+"""`roundtrip inspect`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.filesize import decimal
+
+from harness.cli import options
+from harness.report.files import write_json
+from harness.report.text import printable
+
+_PARAMETERS_SHOWN = 6
+
+
+@click.command("inspect")
+@click.argument("folder", type=options.PATH)
+@click.option("--all", "everything", is_flag=True, help="List every parameter.")
+@options.strict
+@options.json_file
+def command(folder: Path, everything: bool, strict: bool, json_file: Path | None) -> None:
+    """Show a checkpoint's layout, groups and states."""
+    from harness.checkpoint.summary import summarise
+
+    summary = summarise(folder, strict=strict)
+    click.echo(printable("\n".join(_lines(summary, None if everything else _PARAMETERS_SHOWN))))
+    if json_file:
+        write_json(json_file, {"version": 1, **summary})
+
+
+def _lines(summary: dict[str, Any], shown: int | None) -> Iterator[str]:
+    yield summary["folder"]
+    yield (
+        f"{summary['kind']} checkpoint, saved at ZeRO-{summary['zero']} DP{summary['dp']} TP{summary['tp']} in "
+        f"{summary['precision']} by DeepSpeed {summary['deepspeed']}; {decimal(summary['bytes'])}"
+    )
+    for section in ("counters", "scheduler", "loss_scaler"):
+        if summary[section]:
+            yield f"{section.replace('_', ' ')}: {_pairs(summary[section])}"
+    for index, group in enumerate(summary["groups"]):
+        states = dict.fromkeys(state for parameter in group["parameters"] for state in parameter["states"])
+        yield f"\ngroup {index}: {len(group['parameters'])} parameters, {group['elements']:,} elements"
+        yield f"  options: {_pairs(group['options'])}"
+        yield f"  states: {', '.join(states)}"
+        yield from _parameters(group["parameters"], shown)
+    if summary["frozen"]:
+        yield "\nfrozen:"
+        yield from _parameters(summary["frozen"], shown)
+    if summary["buffers"]:
+        yield "\nbuffers:"
+        yield from _parameters([{"name": name, "shape": ""} for name in summary["buffers"]], shown)
+
+
+def _parameters(parameters: list[dict[str, Any]], shown: int | None) -> Iterator[str]:
+    yield from (f"  - {parameter['name']} {parameter['shape']}".rstrip() for parameter in parameters[:shown])
+    if shown and len(parameters) > shown:
+        yield f"  - and {len(parameters) - shown} more; --all lists them"
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items() if value is not None)

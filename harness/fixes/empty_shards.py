@@ -1,0 +1,28 @@
+"""empty-shards: ZeRO-3 trains on a TP rank that holds no attention head, as when KV heads are fewer than TP ranks.
+
+Upstream gathers nothing for a layer whose parameters have no elements, and then insists that they were gathered.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from harness.fixes.patching import Fix, Wrapper
+
+_COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
+
+
+def _fetch(upstream: Wrapper, self: Any, module: Any, *arguments: Any, **keywords: Any) -> Any:
+    for parameter in module.parameters(recurse=False):
+        if getattr(parameter, "ds_numel", None) == 0 and parameter.ds_status.name == "NOT_AVAILABLE":
+            parameter.data = parameter.data.new_empty(parameter.ds_shape)
+            parameter.ds_status = type(parameter.ds_status).AVAILABLE
+    return upstream(self, module, *arguments, **keywords)
+
+
+FIX = Fix(
+    name="empty-shards",
+    wrong="ZeRO-3 fails an assertion in the first forward pass when a TP rank's shard of a layer is empty.",
+    remove_when="ZeRO-3's coordinator fetches parameters that have no elements.",
+    wraps={f"{_COORDINATOR}.fetch_sub_module": _fetch},
+)

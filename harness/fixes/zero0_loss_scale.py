@@ -1,0 +1,27 @@
+"""zero0-loss-scale: in fp16 without ZeRO, scale the loss by what the optimizer later divides the gradients by."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from harness.fixes.patching import ENGINE, UNFUSED, Fix, Wrapper
+
+
+def _backward(upstream: Wrapper, engine: Any, loss: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+    scaling = getattr(engine.optimizer, "loss_scale_config", None)  # only the wrappers of ZeRO-0 have one
+    if scaling is None or not scaling.use_grad_scaling:
+        return upstream(engine, loss, *arguments, **keywords)
+    scale = engine.optimizer.loss_scale
+    return upstream(engine, loss.float() * scale, *arguments, **keywords) / scale
+
+
+FIX = Fix(
+    name="zero0-loss-scale",
+    wrong="In fp16 at ZeRO-0, backward does not scale the loss but the step unscales, so the gradients shrink.",
+    remove_when="DeepSpeedEngine.backward scales the loss for FP16_Optimizer and FP16_UnfusedOptimizer.",
+    wraps={f"{ENGINE}.backward": _backward},
+    uses=(f"{UNFUSED}.loss_scale", "deepspeed.runtime.fp16.loss_scaler:LossScaleConfig"),
+    needed="!=0.18.2",
+)

@@ -1,0 +1,26 @@
+"""zero0-tp-norm: in half precision without ZeRO, the norm that clips covers every TP shard.
+
+Upstream asks each gradient whether it is a TP shard. Only its parameter knows, so the gradients are told.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from harness.fixes.patching import UNFUSED, Fix, Wrapper
+
+
+def _step(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    for group in self.fp16_groups:
+        for parameter in group:
+            if parameter.grad is not None and getattr(parameter, "tensor_model_parallel", False):
+                parameter.grad.tensor_model_parallel = True
+    return upstream(self, *arguments, **keywords)
+
+
+FIX = Fix(
+    name="zero0-tp-norm",
+    wrong="In bf16 or fp16 at ZeRO-0, the gradient norm leaves out the shards of every TP rank but the first.",
+    remove_when="FP16_UnfusedOptimizer takes its norm over parameters, not over bare gradients.",
+    wraps={f"{UNFUSED}.step": _step},
+)

@@ -1,0 +1,44 @@
+"""Report files."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from harness.errors import HarnessError, InputError
+from harness.results import json_safe
+
+
+def check_writable(path: Path) -> None:
+    """Before a run, so that its results are not lost to a typing mistake."""
+    existing = next(folder for folder in path.absolute().parents if folder.exists())
+    if path.is_dir():
+        raise InputError(f"{path}: this is a folder; name a file")
+    if not existing.is_dir() or not os.access(path if path.exists() else existing, os.W_OK):
+        raise InputError(f"{path}: cannot be written, because {existing} is not a writable folder")
+    if path.suffix.lower() in (".yaml", ".yml", ".py") and path.exists():
+        raise InputError(f"{path}: a report would overwrite this file; name another")
+
+
+def write_text(path: Path, content: str) -> None:
+    """Whole or not at all."""
+    data = content.encode(errors="backslashreplace")
+    try:
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
+            path.write_bytes(data)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            draft.write_bytes(data)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise HarnessError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(json_safe(content), indent=1, allow_nan=False) + "\n")

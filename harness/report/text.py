@@ -1,0 +1,68 @@
+"""A result in words. The terminal, pytest and the fuzzer all show these lines."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from harness.results import Check, Report, Result
+
+_DIFFERENCES_SHOWN = 4
+_TRACEBACK_LINES = 12
+BLAME = {
+    "convert": "the universal checkpoint is not the state that was saved: the saver or the converter",
+    "restore": "the state after the load is not the state that was saved: the loader",
+    "continue": "the resumed run parts from the uninterrupted one: state that was loaded but not used",
+    "reference": "the step is not plain PyTorch's: the clipping, the schedule, the optimizer or the reduction",
+}
+
+
+def headline(result: Result) -> str:
+    """One line on why the result is not a pass, or an empty one."""
+    if result.verdict in ("xfailed", "skipped") or result.reason:
+        return result.reason
+    causes = [f"{name} failed" for name in dict.fromkeys(check.name for check in result.failed_checks)]
+    return ", ".join(causes + [str(result.crash).partition("\n")[0]] * (result.crash is not None))
+
+
+def failure_lines(result: Result) -> list[str]:
+    """Everything about a failure, the earliest cause first. Indented lines belong to the line above."""
+    lines = [result.reason] * bool(result.reason)
+    for position, check in enumerate(result.failed_checks):
+        lines += check_lines(check, result, _DIFFERENCES_SHOWN if position == 0 else 1)
+    if crash := result.crash:
+        lines.append(f"{'crashed' if crash.blame == 'code under test' else 'the harness could not go on'} in {crash}")
+        detail = (crash.detail or crash.log).rstrip().splitlines()
+        # A hang needs every rank's stack, and a fault of the harness its whole traceback.
+        is_whole = crash.kind != "exception" or crash.blame == "harness"
+        lines += [f"  {line}" for line in (detail if is_whole else detail[-_TRACEBACK_LINES:])]
+    if result.cure:
+        lines.append(f"cure: it passes with the fix{'es' * (len(result.cure) > 1)} {', '.join(result.cure)}")
+    lines += [f"logs and checkpoints: {result.kept}"] * bool(result.kept)
+    return lines + [f"replay: {result.replay}"] * bool(result.replay)
+
+
+def check_lines(check: Check, result: Result, shown: int = _DIFFERENCES_SHOWN) -> list[str]:
+    place = f"{check.name} failed in phase {check.phase} ({result.layouts[check.phase]})"
+    if not check.differences:
+        return [f"{place}: nothing was compared"]
+    later = len(check.failed_steps) - 1
+    lines = [f"{place} at step {check.failed_steps[0]}" + f" and {later} later step{'s' * (later > 1)}" * (later > 0)]
+    lines += [f"  {BLAME[check.name]}"] * (shown > 1)
+    lines += [f"  - {difference}" for difference in check.differences[:shown]]
+    more = len(check.differences) - shown
+    return lines + [f"  - and {more} more state{'s' * (more > 1)}"] * (more > 0)
+
+
+def tally(report: Report) -> str:
+    counts = Counter(result.verdict for result in report.results)
+    parts = [
+        f"{counts[verdict]} {verdict}"
+        for verdict in ("failed", "error", "passed", "xfailed", "skipped")
+        if counts[verdict]
+    ]
+    return ", ".join(parts + ["interrupted"] * report.interrupted) or "nothing ran"
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else " " if c == "\t" else repr(c)[1:-1] for c in text)
