@@ -1,0 +1,57 @@
+"""`roundtrip versions`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from harness.cli import options
+
+
+@click.command("versions")
+@click.argument("paths", nargs=-1, type=options.PATH)
+@click.option(
+    "--deepspeed", "lists", required=True, multiple=True, metavar="A,B,latest", help="The releases to compare."
+)
+@options.fixes
+@click.option("--case", "names", multiple=True, metavar="NAME", help="Run only the case of this name. May be repeated.")
+@click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, help="How many cases to run at once.")
+@options.json_file
+def command(
+    paths: tuple[Path, ...],
+    lists: tuple[str, ...],
+    fixes: str | None,
+    names: tuple[str, ...],
+    jobs: int,
+    json_file: Path | None,
+) -> int:
+    """Run scenarios on several DeepSpeed releases.
+
+    Each release is installed once, with pip, in a cache folder; your environment is not changed. The table says at
+    which of these releases a case broke or was mended.
+    """
+    from harness.releases import install, scope, sweep, table
+    from harness.releases.history import History
+    from harness.report.files import write_json
+    from harness.report.terminal import Terminal
+    from harness.runner.suite import gather_cases
+
+    history = History(gather_cases(paths, fixes, names))
+    for case in history.cases:
+        scope.check_marks(case)
+    with Terminal() as terminal:
+        folders = {release: install.install(release, terminal.say) for release in install.parse_releases(lists)}
+        for release, folder in folders.items():
+            terminal.say(f"DeepSpeed {release}", "bold")
+            try:
+                history.reports[release] = report = sweep.run_on(release, folder, history.cases, jobs, terminal)
+                history.interrupted = report.interrupted
+            except KeyboardInterrupt:
+                history.interrupted = True
+            if history.interrupted:
+                break
+    table.show(history, terminal)
+    if json_file:
+        write_json(json_file, history.to_json())
+    return history.exit_status

@@ -1,0 +1,1 @@
+"""Runs scenarios on several DeepSpeed releases, and sets the results side by side."""
