@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 
 from harness.results import Check, Report, Result
@@ -31,7 +32,7 @@ def failure_lines(result: Result) -> list[str]:
         lines += check_lines(check, result, _DIFFERENCES_SHOWN if position == 0 else 1)
     if crash := result.crash:
         lines.append(f"{'crashed' if crash.blame == 'code under test' else 'the harness could not go on'} in {crash}")
-        detail = (crash.detail or crash.log).rstrip().splitlines()
+        detail = without_colours(crash.detail or crash.log).splitlines()
         # A hang needs every rank's stack, and a fault of the harness its whole traceback.
         is_whole = crash.kind != "exception" or crash.blame == "harness"
         lines += [f"  {line}" for line in (detail if is_whole else detail[-_TRACEBACK_LINES:])]
@@ -65,4 +66,22 @@ def tally(report: Report) -> str:
 
 def printable(text: str) -> str:
     """Users' text must not steer the terminal."""
+    if text.replace("\n", "").isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else " " if c == "\t" else repr(c)[1:-1] for c in text)
+
+
+def one_line(text: str, longest: int | None = None) -> str:
+    """For a name or a headline, which must not pass for a second line of the report."""
+    line = printable(text).replace("\n", "\\n")
+    return line if longest is None or len(line) <= longest else f"{line[: longest - 3]}..."
+
+
+def without_colours(log: str) -> str:
+    """A process's output as a screen would have left it: no colour codes, and the last state of a progress bar."""
+    lines = re.sub(r"\x1b\[[0-9;]*[mK]", "", log).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines).rstrip()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

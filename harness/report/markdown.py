@@ -1,0 +1,75 @@
+"""A report as a GitHub job summary.
+
+Users' text stands only in code spans and code blocks: there GitHub makes no markup, link, mention or emoji of it.
+"""
+
+from __future__ import annotations
+
+import html
+import re
+from collections.abc import Iterable
+
+from harness.report import overview, text
+from harness.results import Report, Result
+
+# In bytes. Together they stay under 65,536, a comment's limit; a job summary's is 1 MiB.
+_LIST_BUDGET = 6_000
+_FAILURES_BUDGET = 24_000
+_LONGEST_SPAN = 200
+_LONGEST_LINE = 400
+_MOST_LINES = 30
+
+
+def render(report: Report) -> str:
+    failures, stack = overview.failures(report), overview.stack(report)
+    skipped = [result for result in report.results if result.verdict == "skipped"]
+    expected = [result for result in report.results if result.verdict == "xfailed"]
+    notes = [f"- {_code(result.name)}: {_code(note)}" for result in report.results for note in result.warnings]
+    blocks = [
+        f"## {'✅' if report.passed else '❌'} {overview.outcome(report)}",
+        f"{text.tally(report)}; {overview.elements(report):,} elements compared" + f" on {_code(stack)}" * bool(stack),
+        _section("Cures", [f"- {_code(fix)} cures {text.counted(n, 'case')}" for fix, n in overview.cures(report)]),
+        _section("Failures", map(_item, failures)),
+        "\n".join(_fitting([_details(result) for result in failures], _FAILURES_BUDGET)),
+        _section("Notes", notes),
+        _section("Skipped", map(_item, skipped)),
+        _section("Known defects", map(_item, expected)),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _section(title: str, items: Iterable[str]) -> str:
+    lines = _fitting(list(items), _LIST_BUDGET)
+    return "\n".join([f"### {title}\n", *lines]) if lines else ""
+
+
+def _fitting(entries: list[str], budget: int) -> list[str]:
+    for position, entry in enumerate(entries):
+        budget -= len(entry.encode()) + 1
+        if budget < 0:
+            return [*entries[:position], f"\n{len(entries) - position:,} more are in the JSON and HTML reports."]
+    return entries
+
+
+def _item(result: Result) -> str:
+    return f"- **{result.verdict}** {_code(result.name)}: {_code(text.headline(result))}"
+
+
+def _details(result: Result) -> str:
+    lines = "\n".join([f"{result.file}:{result.line}", *text.failure_lines(result)]).split("\n")
+    if len(lines) > _MOST_LINES:  # the cause comes first, and the cure and the replay command last
+        lines = [*lines[: _MOST_LINES - 8], "...", *lines[-7:]]
+    body = "\n".join(text.one_line(line, _LONGEST_LINE) for line in lines)
+    fence = _fence(body, 3)
+    name = html.escape(text.one_line(result.name, _LONGEST_SPAN))
+    return f"<details><summary><code>{name}</code></summary>\n\n{fence}text\n{body}\n{fence}\n\n</details>\n"
+
+
+def _code(words: str) -> str:
+    line = text.one_line(words, _LONGEST_SPAN).strip() or "-"
+    fence, gap = _fence(line, 1), " " * ("`" in line)
+    return f"{fence}{gap}{line}{gap}{fence}"
+
+
+def _fence(content: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", content))])
