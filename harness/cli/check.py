@@ -1,9 +1,105 @@
 """`roundtrip check`."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
 import click
+
+from harness.advice import wording
+from harness.advice.layouts import parse_layout
+from harness.advice.models import parse_model
+from harness.advice.optimizers import parse_optimizer
+from harness.advice.plan import Choices, plan_check
+from harness.advice.trial import try_plan
+from harness.cli import options
+from harness.errors import InputError
+from harness.report.files import write_json, write_text
+from harness.report.terminal import Terminal
+from harness.runner.session import Session
+from harness.scenario.cases import to_yaml
+
+
+def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
+    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
 
 
 @click.command("check")
-def command() -> None:
-    """Say whether a run with this DeepSpeed config survives a resume."""
-    raise click.UsageError("not written yet")
+@click.argument("config", type=options.PATH)
+@click.option(
+    "--to",
+    "target",
+    metavar="LAYOUT|none",
+    callback=_parsed_by(lambda text: {} if text.lower() == "none" else parse_layout(text)),
+    help="Where the run moves, as in zero=3,dp=3,tp=1. By default, to one more DP rank.",
+)
+@click.option(
+    "--from",
+    "start",
+    metavar="LAYOUT",
+    callback=_parsed_by(parse_layout),
+    help="Where it starts. By default, the config's stage on two DP ranks.",
+)
+@click.option(
+    "--model",
+    default="transformer",
+    metavar="NAME|{...}",
+    callback=_parsed_by(parse_model),
+    help="transformer, mlp, llama, gpt2, or a scenario's model mapping.",
+)
+@click.option(
+    "--optimizer",
+    metavar="A[+B]",
+    callback=_parsed_by(parse_optimizer),
+    help="In place of the config's. In muon+adamw, the first takes the matrices.",
+)
+@click.option(
+    "--precision",
+    type=click.Choice(["fp32", "bf16", "fp16"], case_sensitive=False),
+    help='In place of the config\'s. "auto" is otherwise bf16.',
+)
+@click.option(
+    "--frontend",
+    type=click.Choice(["deepspeed", "accelerate", "trainer"], case_sensitive=False),
+    help="What drives the engine.",
+)
+@click.option("--scenario", "scenario_file", help="Also write the scenario, to edit and keep.", **options.OUTPUT_FILE)
+@click.option("--dry-run", is_flag=True, help="Print the scenario and its substitutions, and run nothing.")
+@options.json_file
+def command(config: Path, scenario_file: Path | None, dry_run: bool, json_file: Path | None, **chosen: Any) -> int:
+    """Say whether a run with this DeepSpeed config survives a resume.
+
+    A small model trains with the config, restarts, and moves to another layout: first on stock DeepSpeed, then with
+    the fixes. The exit status is 1 if stock DeepSpeed loses something.
+    """
+    plan = plan_check(config, Choices(**chosen | {"start": chosen["start"] or {}}))
+    for output in filter(None, (scenario_file, json_file)):
+        if output.exists() and output.samefile(config):
+            raise InputError(f"{output}: this would overwrite the config; name another file")
+    if dry_run and json_file:
+        raise click.UsageError("--dry-run has no result for --json")
+    comments = "".join(f"# {line}".rstrip() + "\n" for line in wording.note_lines(plan.notes))
+    if scenario_file:
+        write_text(scenario_file, comments + to_yaml(plan.case.scenario))
+    if dry_run:
+        click.echo(comments + to_yaml(plan.case.scenario), nl=False)
+        return 0
+    with Session(keep_failed=False, find_cures=False) as session, Terminal() as terminal:
+        terminal.say(f"{config}: {wording.route(plan.case.scenario)}\n", "bold")
+        terminal.began([plan.case])
+        advice = try_plan(plan, session, terminal)
+    headline, *details = wording.verdict_lines(advice)
+    terminal.lines(wording.note_lines(advice.notes))
+    terminal.say(headline, "bold green" if advice.stock.verdict == "passed" else "bold red")
+    terminal.lines(details)
+    if json_file:
+        write_json(json_file, advice.to_json())
+    return advice.report.exit_status

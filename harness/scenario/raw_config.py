@@ -11,41 +11,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import hjson
-
 from harness.errors import ScenarioError
 from harness.scenario import vocabulary
+from harness.scenario.config_file import read_json
 from harness.scenario.problems import Problem
 from harness.scenario.schema import RawConfig, Scenario
-from harness.scenario.source import MAX_DEPTH, KeyPath, read_text
+from harness.scenario.source import KeyPath
 from harness.scenario.vocabulary import brief
 
 # Keys of optimizer.params that choose a kernel and leave the mathematics alone.
 KERNEL_OPTIONS = ("torch_adam", "foreach", "fp32_optimizer_states")
-
-
-def read_config(path: Path) -> RawConfig:
-    """A DeepSpeed config file, in the lenient JSON that DeepSpeed itself reads."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> RawConfig:
-        if duplicate := next((key for index, (key, _) in enumerate(pairs) if key in dict(pairs[:index])), None):
-            line = text.count("\n", 0, max(text.rfind(f'"{duplicate}"'), 0)) + 1
-            raise ScenarioError(f"{path}:{line}: duplicate key {brief(duplicate)}")
-        return dict(pairs)
-
-    text = read_text(path)
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.lstrip().startswith("\u201c"):
-            raise ScenarioError(f'{path}:{number}: a key is in curly quotes; JSON needs straight ones (")')
-    try:
-        config = hjson.loads(text, object_pairs_hook=unique)
-    except hjson.HjsonDecodeError as error:
-        raise ScenarioError(f"{path}:{error.lineno}: invalid JSON: {error.msg}") from None
-    except (RecursionError, IndexError, OverflowError):
-        raise ScenarioError(f"{path}:1: invalid JSON: it is cut short, or nested deeper than {MAX_DEPTH}") from None
-    if not isinstance(config, dict) or not config:
-        raise ScenarioError(f"{path}:1: expected a DeepSpeed config, which is a JSON object with settings in it")
-    return config
 
 
 def merged(base: RawConfig, over: RawConfig) -> RawConfig:
@@ -90,7 +65,7 @@ def resolve_raw_configs(data: dict[str, Any], folder: Path) -> None:
     for keys, holder in holders:
         if isinstance(holder, dict) and isinstance(holder.get("deepspeed"), str):
             try:
-                holder["deepspeed"] = read_config(folder / holder["deepspeed"].replace("\\", "/"))
+                holder["deepspeed"] = read_json(folder / holder["deepspeed"].replace("\\", "/")).data
             except ScenarioError as error:
                 raise Problem((*keys, "deepspeed"), str(error)) from None
         if isinstance(holder, dict) and isinstance(holder.get("deepspeed"), dict):

@@ -66,7 +66,10 @@ def read_text(path: Path) -> str:
 
 
 def read_yaml(path: Path) -> Document:
-    text = read_text(path)
+    return parse_yaml(path, read_text(path))
+
+
+def parse_yaml(path: Path, text: str) -> Document:
     # YAML allows a tab between and after values, but PyYAML's scanner does not.
     text = re.sub(r"(?m)^( *[^\s].*)$|^\s+?$", lambda match: (match[1] or "").replace("\t", " "), text)
     try:

@@ -1,0 +1,51 @@
+"""The small models that a check can train."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from harness.errors import ScenarioError
+from harness.scenario.source import parse_yaml
+from harness.scenario.vocabulary import canonical, unknown
+
+# The matrices that a config with Muon gives to Muon: all but the embedding and the output layer.
+_HIDDEN_MATRICES = {
+    "transformer": "layers.*_proj.weight",
+    "mlp": "matrices",
+    "llama": "model.layers.*_proj.weight",
+    "gpt2": "transformer.h.*.c_*.weight",
+}
+
+
+def parse_model(text: str) -> str | dict[str, Any]:
+    """A name, or the mapping of a scenario's `model` key. Raises ValueError."""
+    if not text.lstrip().startswith("{"):
+        if name := canonical(text, _HIDDEN_MATRICES):
+            return name
+        raise ValueError(f"{unknown('model', text, _HIDDEN_MATRICES)}; or a scenario's mapping, in braces")
+    try:
+        return dict(parse_yaml(Path("mapping"), text).data)
+    except (ScenarioError, TypeError) as error:
+        raise ValueError(str(error)) from None
+
+
+def small_model(chosen: str | dict[str, Any], tp_degrees: list[int]) -> tuple[dict[str, Any], str]:
+    """The scenario's `model`, and what selects its hidden matrices."""
+    if isinstance(chosen, dict):
+        family = chosen["config"].get("model_type") if isinstance(chosen.get("config"), dict) else chosen.get("type")
+        return chosen, _HIDDEN_MATRICES.get(str(family), "matrices")
+    kv_heads = math.lcm(2, *tp_degrees)
+    heads, hidden = 2 * kv_heads, 16 * kv_heads
+    tokens = {"vocab_size": 47, "bos_token_id": 0, "eos_token_id": 1}
+    llama = {"hidden_size": hidden, "intermediate_size": 2 * hidden, "num_hidden_layers": 1}
+    llama |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    gpt2 = {"n_embd": hidden, "n_layer": 1, "n_head": heads, "n_positions": 16}
+    models: dict[str, dict[str, Any]] = {
+        "transformer": {"type": "transformer", "hidden": hidden, "layers": 1, "heads": heads, "kv_heads": kv_heads},
+        "mlp": {"type": "mlp"},
+        "llama": {"type": "hf", "config": {"model_type": "llama"} | llama | tokens},
+        "gpt2": {"type": "hf", "config": {"model_type": "gpt2"} | gpt2 | tokens},
+    }
+    return models[chosen], _HIDDEN_MATRICES[chosen]

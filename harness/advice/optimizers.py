@@ -1,0 +1,120 @@
+"""The optimizer groups of a check: the config's, or those that a script would pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from harness.advice.draft import Draft
+from harness.scenario.raw_config import offloads_optimizer
+from harness.scenario.vocabulary import MUON, OPTIMIZERS, brief, canonical, suggestion, unknown
+
+Groups = list[dict[str, Any]]
+
+_ADAMS = ("Adam", "AdamW")
+_ADAM_OPTIONS = ("lr", "betas", "eps", "weight_decay")
+_AUTO = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01, "momentum": 0.9}
+_AUTO |= {"muon_lr": 0.02, "adam_lr": 1e-3}
+_SUPPLIED = {MUON: {"lr": 0.02}, "SGD": {"lr": 1e-2, "momentum": 0.9}}
+_NO_REFERENCE = ("Lamb", "Lion", "OneBitAdam", "OneBitLamb", "ZeroOneAdam", "MuAdam", "MuAdamW", "MuSGD")
+
+
+def parse_optimizer(text: str) -> list[str]:
+    """`adamw`, or `muon+adamw`: one for the matrices and one for the rest. Raises ValueError."""
+    names = []
+    for word in text.split("+"):
+        if not (name := word.strip() if ":" in word else canonical(word, OPTIMIZERS)):
+            raise ValueError(unknown("optimizer", word, [known.lower() for known in OPTIMIZERS]))
+        names.append(name)
+    if len(names) > 2 or MUON in names[1:]:
+        raise ValueError("name one optimizer, or one for the matrices and one for the rest, as in muon+adamw")
+    return [MUON, "AdamW"] if names == [MUON] else names
+
+
+def groups(draft: Draft, chosen: list[str] | None, matrices: str) -> Groups:
+    """`matrices` selects the model's hidden matrices."""
+    name, torch_adam = draft.get("optimizer.type"), draft.take("optimizer.params.torch_adam")
+    is_offloaded = offloads_optimizer(draft.rest)
+    if torch_adam is None:
+        # Under offload, Accelerate and Trainer swap a script's Adam for DeepSpeed's.
+        torch_adam = name is None and not (is_offloaded and draft.get("zero_force_ds_cpu_optimizer", True))
+    if chosen:
+        found = _supplied(chosen, matrices)
+        draft.substitute("optimizer", name or None, _described(found), "set by --optimizer")
+    elif name is None:
+        if draft.get("optimizer"):
+            raise draft.error("optimizer", "the key 'type' is required")
+        found = [
+            {"params": "matrices", "type": "AdamW", "lr": 1e-3, "weight_decay": 0.01},
+            {"type": "AdamW", "lr": 1e-3, "weight_decay": 0.0},
+        ]
+        draft.substitute("optimizer", None, _described(found), "two groups, as Trainer makes; --optimizer sets it")
+    else:
+        found = _configured(draft, name, matrices)
+    draft.take("optimizer")
+    _choose_kernels(draft, found, bool(torch_adam), is_offloaded)
+    return found
+
+
+def _supplied(names: list[str], matrices: str) -> Groups:
+    found: Groups = [{"type": name, **_SUPPLIED.get(name, {"lr": 1e-3})} for name in names]
+    return [{"params": matrices} | found[0], found[1]] if len(found) == 2 else found
+
+
+def _described(found: Groups) -> str:
+    return " + ".join(
+        f"{group['type']}({', '.join(f'{k}={v}' for k, v in group.items() if k not in ('type', 'params'))})"
+        for group in found
+    )
+
+
+def _configured(draft: Draft, given: Any, matrices: str) -> Groups:
+    if canonical(str(given), _NO_REFERENCE):
+        raise draft.error(
+            "optimizer.type",
+            f"there is no reference for DeepSpeed's {given}, so its steps cannot be judged. To check the rest of the "
+            "config, name another with --optimizer; module:Class names one of your own",
+        )
+    if not (name := canonical(str(given), OPTIMIZERS)):
+        raise draft.error("optimizer.type", f"unknown optimizer {brief(given)}; {suggestion(given, OPTIMIZERS)}")
+    options = dict(draft.get("optimizer.params", {}))
+    for option in [option for option in options if options[option] == "auto" and option in _AUTO]:
+        options[option] = draft.substitute(f"optimizer.params.{option}", "auto", _AUTO[option], "a usual value")
+    if name not in (MUON, *_ADAMS):
+        return [options | {"type": name}]
+    is_decoupled = options.pop("adam_w_mode", True) or name == "AdamW"
+    if name == "Adam" and is_decoupled and options.get("weight_decay"):
+        draft.warn('DeepSpeed runs type "Adam" as AdamW, with decoupled weight decay, unless adam_w_mode is false.')
+    # DeepSpeed's kernels default to no weight decay, and torch's AdamW does not.
+    decay = {} if draft.document.data["optimizer"].get("params", {}).get("torch_adam") else {"weight_decay": 0.0}
+    adam = {"type": "AdamW" if is_decoupled else "Adam"} | decay | _pick(options, _ADAM_OPTIONS)
+    found, used = [adam], [*_ADAM_OPTIONS]
+    if name == MUON:
+        muon = {"params": matrices, "type": MUON} | _pick(options, OPTIMIZERS[MUON])
+        for group, rate in ((muon, "muon_lr"), (adam, "adam_lr")):
+            group.update({"lr": options[rate]} if options.get(rate) is not None else {})
+        found, used = [muon, adam], [*used, *OPTIMIZERS[MUON], "muon_lr", "adam_lr"]
+    defaults = {"bias_correction": True, "fp32_optimizer_states": True, "amsgrad": False, "per_head_muon": False}
+    for option, value in options.items():
+        if option not in used and (option not in defaults or value != defaults[option]):
+            draft.leave_out(f"optimizer.params.{option}", f"{name} ran without it")
+    return found
+
+
+def _pick(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}
+
+
+def _choose_kernels(draft: Draft, found: Groups, torch_adam: bool, is_offloaded: bool) -> None:
+    """DeepSpeed's Adam keeps its step count in another form than torch's, so the two meet different defects."""
+    types = {group["type"] for group in found} - {MUON}
+    is_adam = len(types) == 1 and types <= set(_ADAMS)
+    if is_adam:
+        draft.put("optimizer.params.torch_adam", torch_adam)
+    elif draft.get("zero_allow_untested_optimizer") is not True:
+        given = draft.take("zero_allow_untested_optimizer")
+        draft.substitute("zero_allow_untested_optimizer", given, True, "ZeRO refuses most optimizers without it")
+    if is_offloaded and (torch_adam or not is_adam) and draft.get("zero_force_ds_cpu_optimizer") is not False:
+        given = draft.take("zero_force_ds_cpu_optimizer")
+        draft.substitute("zero_force_ds_cpu_optimizer", given, False, "torch's optimizer steps under offload")
+    if is_offloaded and "Adagrad" in types:
+        draft.notes.unchecked.append("DeepSpeed's compiled Adagrad for offload: torch's ran in its place")

@@ -1,0 +1,86 @@
+"""Builds a check's scenario from a DeepSpeed config. Nothing here runs it, or imports torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from harness.advice import features, layouts, numerics, optimizers, schedules
+from harness.advice.draft import Draft, Notes
+from harness.advice.layouts import Layout
+from harness.advice.models import small_model
+from harness.scenario.cases import Case, load_document
+from harness.scenario.config_file import read_json
+from harness.scenario.source import Document, KeyPath
+from harness.scenario.vocabulary import MUON
+
+
+@dataclass
+class Choices:
+    """What a config does not say."""
+
+    start: Layout = field(default_factory=dict)
+    target: Layout | None = None
+    model: str | dict[str, Any] = "transformer"
+    optimizer: list[str] | None = None
+    precision: str | None = None
+    frontend: str | None = None
+
+
+@dataclass
+class Plan:
+    case: Case
+    notes: Notes
+
+
+def plan_check(config: Path, choices: Choices) -> Plan:
+    draft = Draft(read_json(config))
+    features.check_sections(draft)
+    phases = layouts.phases(draft, choices.start, choices.target)
+    model, matrices = small_model(choices.model, [phase["tp"] for phase in phases])
+    if isinstance(choices.model, str):
+        draft.substitute("model", None, f"a small {choices.model}", "--model sets it")
+    groups = optimizers.groups(draft, choices.optimizer, matrices)
+    scheduler = schedules.scheduler(draft, groups, fills_auto=choices.frontend in ("accelerate", "trainer"))
+    numbers = numerics.precision(draft, choices.precision) | {"clip": numerics.clip(draft)}
+    numerics.shrink_buckets(draft, has_zero3=any(phase["zero"] == 3 for phase in phases))
+    if groups[0]["type"] == MUON:
+        _make_way_for_muon(draft, phases)
+    features.leave_out_untried(draft, numbers["precision"])
+    features.review_rest(draft)
+    frontend = choices.frontend or "deepspeed"
+    if scheduler and scheduler.get("warmup_max_lr") == "auto" and frontend == "deepspeed":
+        frontend = draft.substitute("frontend", choices.frontend, "accelerate", 'it fills warmup_max_lr "auto"')
+    data = {
+        "name": config.stem,
+        "description": f"What `roundtrip check` made of {config.name}.",
+        "model": model,
+        "optimizer": groups,
+        "scheduler": scheduler,
+        "frontend": frontend,
+        "phases": phases,
+        "deepspeed": draft.rest,
+        **numbers,
+    }
+    (case,) = load_document(Document(config, data, _lines(draft, data)))
+    return Plan(replace(case, folder=Path.cwd()), draft.notes)
+
+
+def _make_way_for_muon(draft: Draft, phases: list[dict[str, Any]]) -> None:
+    key = "zero_optimization.reduce_scatter"
+    if draft.get(key) is not False and (at_zero3 := [phase for phase in phases if phase["zero"] == 3]):
+        draft.warn("DeepSpeed refuses Muon at ZeRO-3 unless reduce_scatter is false. Set that in the config.")
+        draft.substitute(key, draft.get(key), "false at ZeRO-3", "Muon needs it")
+        for phase in at_zero3:
+            phase["deepspeed"] = {"zero_optimization": {"reduce_scatter": False}}
+
+
+def _lines(draft: Draft, data: dict[str, Any]) -> dict[KeyPath, int]:
+    """So that a mistake in the scenario is shown at the config's line."""
+    lines: dict[KeyPath, int] = {("deepspeed", *keys): line for keys, line in draft.document.lines.items()}
+    sections = [(("optimizer", index), group) for index, group in enumerate(data["optimizer"])]
+    for keys, options in [*sections, (("scheduler",), data["scheduler"] or {})]:
+        lines[keys] = draft.line(keys[0])
+        lines |= {(*keys, option): draft.line(f"{keys[0]}.params.{option}") for option in options}
+    return lines | {("phases", 0, "accumulate"): draft.line("gradient_accumulation_steps")}

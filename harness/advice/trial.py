@@ -1,0 +1,70 @@
+"""Runs a check's scenario on stock DeepSpeed and with the fixes, and finds which fix cures what."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from harness.advice.draft import Notes
+from harness.advice.plan import Plan
+from harness.results import Report, Result
+from harness.runner.cures import find_cure, relevant_fixes
+from harness.runner.session import Session
+from harness.runner.suite import Listener
+from harness.scenario.cases import scenario_data
+from harness.scenario.schema import parse_fixes
+
+
+@dataclass
+class Advice:
+    plan: Plan
+    environment: dict[str, Any]
+    stock: Result
+    fixed: Result
+    cures: dict[str, Result] = field(default_factory=dict)  # each needed fix, and the run that lacked only it
+
+    @property
+    def report(self) -> Report:
+        return Report(self.environment, [self.stock, self.fixed])
+
+    @property
+    def notes(self) -> Notes:
+        """The plan's, with what the runs turned out not to reach."""
+        notes, scenario = self.plan.notes, self.plan.case.scenario
+        unchecked = [*notes.unchecked, *self.stock.warnings, *self.fixed.warnings]
+        if self.environment.get("device") == "cpu":
+            muon = ", and Newton-Schulz ran in fp32" if scenario.uses_muon else ""
+            unchecked.append(f"GPU kernels, streams and NCCL: this ran on the CPU{muon}")
+        return replace(notes, unchecked=list(dict.fromkeys(unchecked)))
+
+    def to_json(self) -> dict[str, Any]:
+        summary = {"config": str(self.plan.case.document.path), "cure": list(self.cures), **asdict(self.notes)}
+        return self.report.to_json() | summary | {"scenario": scenario_data(self.plan.case.scenario)}
+
+
+def try_plan(plan: Plan, session: Session, listener: Listener) -> Advice:
+    """`session` need not look for cures: this does, and keeps the runs as evidence."""
+    case, failures = plan.case, []
+
+    def run(label: str, fixes: list[str]) -> Result:
+        variant = replace(case.with_fixes(parse_fixes(fixes)), name=f"{case.name}[{label}]")
+        result = session.run(variant, lambda stage: listener.stage(case, f"{label}, {stage}"))
+        result.replay = None  # the config is not a scenario file
+        if result.verdict != "passed":
+            failures.append(result)
+        return result
+
+    def passes_with(fixes: list[str]) -> bool:
+        # With every fix that can matter, it has passed already.
+        return set(fixes) >= set(relevant_fixes(case.scenario)) or run(",".join(fixes), fixes).verdict == "passed"
+
+    session.prepare([case], lambda stage: listener.stage(None, stage))
+    stock, fixed = run("stock", []), run("fixed", ["all"])
+    advice = Advice(plan, session.environment, stock, fixed)
+    if stock.verdict == "failed" and fixed.verdict == "passed":
+        stock.cure = find_cure(case.with_fixes([]).scenario, passes_with)
+        for fix in stock.cure:
+            others = set(stock.cure) - {fix}
+            lacking = [result for result in failures if fix not in result.fixes and others <= set(result.fixes)]
+            advice.cures[fix] = lacking[-1] if lacking else stock
+    return advice

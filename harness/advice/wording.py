@@ -1,0 +1,85 @@
+"""A check's advice in words. The verdict comes last, where a terminal leaves the eye."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from harness.advice.draft import Notes
+from harness.advice.trial import Advice
+from harness.report.text import printable
+from harness.results import Check, Result
+from harness.scenario.schema import Scenario
+
+_SYMPTOMS = {
+    "convert": "the universal checkpoint is not the state that was saved",
+    "restore": "the load does not give back the state that was saved",
+    "continue": "the resumed run parts from the uninterrupted one",
+    "reference": "a training step is not the one that plain PyTorch takes",
+}
+
+
+def route(scenario: Scenario) -> str:
+    first, _, *moves = scenario.phases
+    return f"trains at {first}, restarts there" + "".join(f", moves to {move}" for move in moves)
+
+
+def note_lines(notes: Notes) -> list[str]:
+    changes = [f"{s.key}: {_shown(s.given)} -> {_shown(s.used)} ({s.reason})" for s in notes.substitutions]
+    lines = []
+    for title, items in (("Substituted", changes), ("Not checked", notes.unchecked), ("Warnings", notes.warnings)):
+        lines += [f"{title}:", *(f"  {printable(' '.join(item.split()))}" for item in items), ""] * bool(items)
+    return lines
+
+
+def verdict_lines(advice: Advice) -> list[str]:
+    """The first is the headline."""
+    stock, fixed, scenario = advice.stock, advice.fixed, advice.plan.case.scenario
+    deepspeed = f"Stock DeepSpeed {advice.environment['deepspeed']}"
+    if stock.verdict == "passed":
+        warned = " See the warnings." * bool(advice.notes.warnings)
+        limit = ', in all but what is under "Not checked"' * bool(advice.notes.unchecked)
+        lines = [f"{deepspeed} keeps this run's state{limit}.{warned}"]
+        if fixed.verdict != "passed":
+            lines += ["With the fixes on it does not pass, so leave them off:", *_symptoms(fixed, scenario)]
+        return lines
+    if stock.verdict != "failed":
+        return ["No verdict: the harness could not judge this run.", *_symptoms(stock, scenario)]
+    lines = [f"{deepspeed} does not keep this run intact."]
+    if not advice.cures:
+        outcome = {"passed": "it passes with all the fixes on", "failed": "no fix cures it. With all of them on:"}
+        lines += [
+            *_symptoms(stock, scenario),
+            outcome.get(fixed.verdict, "the fixes could not be judged:").capitalize(),
+        ]
+        return lines + _symptoms(fixed, scenario)
+    from harness.fixes.registry import record  # imports torch
+
+    for fix, result in advice.cures.items():
+        lines += [*_symptoms(result, scenario)[:1], f"    cure: {fix}. {record(fix).wrong}"]
+    lines.append(f"It passes with harness.fixes.apply({json.dumps(list(advice.cures))}) before DeepSpeed starts.")
+    return lines + ["Convert with `roundtrip convert` in place of ds_to_universal."] * ("universal" in advice.cures)
+
+
+def _symptoms(result: Result, scenario: Scenario) -> list[str]:
+    """The first failed check, which the later ones follow from, and the crash."""
+    found = [_symptom(check, scenario) for check in result.failed_checks[:1]]
+    if crash := result.crash:
+        message = " ".join(crash.message.split())[:300]
+        doing = f" in {crash.stage}" if crash.stage else ""
+        place = "" if crash.phase is None else f"{_place(scenario, crash.phase)}, "
+        found.append(f"{place}it {'hangs' if crash.kind == 'timeout' else 'stops'}{doing}: {message}")
+    return [f"  - {line}" for line in found or [result.reason] * bool(result.reason)]
+
+
+def _symptom(check: Check, scenario: Scenario) -> str:
+    example = "".join(f": {difference}" for difference in check.differences[:1])
+    return f"{_place(scenario, check.phase)}, silently, {_SYMPTOMS[check.name]}{example}"
+
+
+def _place(scenario: Scenario, phase: int) -> str:
+    return f"{('at', 'after the restart at', 'after the move to')[phase]} {scenario.phases[phase]}"
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else value if isinstance(value, str) else json.dumps(value)
