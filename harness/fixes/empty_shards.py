@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from harness.fixes.patching import Fix, Wrapper
 
 _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
 
 
+@torch.compiler.disable  # as the upstream function is
 def _fetch(upstream: Wrapper, self: Any, module: Any, *arguments: Any, **keywords: Any) -> Any:
-    for parameter in module.parameters(recurse=False):
+    for parameter in module.parameters(recurse=getattr(module, "_z3_leaf", False)):
         if getattr(parameter, "ds_numel", None) == 0 and parameter.ds_status.name == "NOT_AVAILABLE":
             parameter.data = parameter.data.new_empty(parameter.ds_shape)
             parameter.ds_status = type(parameter.ds_status).AVAILABLE

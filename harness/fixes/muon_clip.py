@@ -7,10 +7,13 @@ first, scale Muon's gradients by it, run upstream's Muon, and then keep upstream
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
+from harness.errors import HarnessError
 from harness.fixes.partitions import MOMENTUM
 from harness.fixes.patching import ZERO3, ZERO12, Fix, Wrapper, overridden
 
@@ -19,7 +22,13 @@ _IS_DUE = "_roundtrip_muon_is_due"
 _RAW_NORMS = "_roundtrip_raw_norms"
 
 
-def _clip_factor(scaled_norm: torch.Tensor, optimizer: Any) -> torch.Tensor | float:
+class _Waiting(NamedTuple):
+    gradients: list[torch.Tensor]  # raw, of each whole matrix that touches this rank's partition
+    partition: Any  # the same gradients as ZeRO has cut them
+    run_muon: Callable[[], Any]
+
+
+def _clip_factor(scaled_norm: Any, optimizer: Any) -> torch.Tensor | float:
     """Rounded as upstream rounds it for the other groups, so that all get one factor."""
     if optimizer.clip_grad <= 0:
         return 1.0
@@ -28,10 +37,11 @@ def _clip_factor(scaled_norm: torch.Tensor, optimizer: Any) -> torch.Tensor | fl
 
 def _unscaled(gradients: list[torch.Tensor], factor: torch.Tensor | float) -> list[torch.Tensor]:
     # Unscaled gradients underflow in fp16, which is why there is a loss scale. So Muon gets them in fp32.
-    return [(g.float() if g.dtype == torch.float16 else g).mul_(factor) for g in gradients]
+    widened = [gradient.float() if gradient.dtype == torch.float16 else gradient for gradient in gradients]
+    return widened if isinstance(factor, float) and factor == 1 else [gradient.mul_(factor) for gradient in widened]
 
 
-def _is_valid(norm: torch.Tensor) -> bool:
+def _is_valid(norm: Any) -> bool:
     return 0 <= norm.item() < float("inf")
 
 
@@ -39,40 +49,48 @@ def _partition_without_muon(upstream: Wrapper, self: Any, matrices: list[Any], *
     """ZeRO-1/2 runs Muon at the end of backward. This keeps the raw gradients, and the call for `step` to make."""
     if _IS_DUE in vars(self) or not matrices or not self._is_muon_group(matrices):
         return upstream(self, matrices, *arguments, **keywords)
-    index = keywords["param_group_idx"]
-    vars(self).setdefault(_WAITING, {})[index] = (
-        self.all_grad_tensors[index],
-        lambda: self.get_flat_partition(matrices, *arguments, **keywords),  # through any other fix's wrapper too
-    )
     with contextlib.ExitStack() as stack:
         for matrix in matrices:
             stack.enter_context(overridden(matrix, use_muon=False))
-        return upstream(self, matrices, *arguments, **keywords)
+        partition = upstream(self, matrices, *arguments, **keywords)
+    index = keywords["param_group_idx"]
+    # The call goes through the class, and so through any other fix's wrapper too.
+    call = functools.partial(self.get_flat_partition, matrices, *arguments, **keywords)
+    vars(self).setdefault(_WAITING, {})[index] = _Waiting(self.all_grad_tensors[index], partition, call)
+    return partition
+
+
+def _run_waiting_muon(optimizer: Any, index: int, factor: torch.Tensor | float) -> None:
+    waiting = vars(optimizer).get(_WAITING, {}).pop(index, None)
+    if waiting is None or waiting.partition is not optimizer.averaged_gradients.get(index):
+        raise HarnessError(
+            f"muon-clip has not seen the raw gradients of group {index}: it must be applied before backward, "
+            "and does not work with DeepCompile"
+        )
+    optimizer.all_grad_tensors[index] = _unscaled(waiting.gradients, factor)
+    with overridden(optimizer, **{_IS_DUE: True}):
+        optimizer.averaged_gradients[index] = waiting.run_muon()
 
 
 def _step_zero12(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
-    muon_groups = [index for index, group in enumerate(self.bit16_groups) if self._is_muon_group(group)]
+    muon_groups = [index for index, group in enumerate(self.bit16_groups) if group and self._is_muon_group(group)]
     if not muon_groups:
         return upstream(self, *arguments, **keywords)
-    waiting = vars(self).pop(_WAITING, {})
-    loss_scale = self.loss_scale  # upstream may double it before it unscales
     self.groups_lacking_loss_scale.clear()
     if self.cpu_offload:
         self._wait_for_offload_copies()
-    norm = self.scaled_global_norm()
-    if not _is_valid(norm):
-        self._muon_pending_momentum.clear()
-    elif self.cpu_offload:
-        gradients = [self.single_partition_of_fp32_groups[index].grad for index in muon_groups]
-        _unscaled(gradients, _clip_factor(norm, self) / loss_scale)
+    norm = self.scaled_global_norm() if self.compute_grad_norm else None  # upstream allows no clip without one
+    factor = _clip_factor(norm, self) / self.loss_scale
+    if not self.cpu_offload:
+        # This momentum is only staged, and upstream drops it if it skips the step.
+        for index in muon_groups:
+            if self.params_in_partition[index]:
+                _run_waiting_muon(self, index, factor)
+        self.groups_lacking_loss_scale.clear()
+    elif _is_valid(norm) or (self.dtype == torch.bfloat16 and not self.check_grad_overflow):  # else it skips the step
+        _unscaled([self.single_partition_of_fp32_groups[index].grad for index in muon_groups], factor)
         with overridden(self, custom_loss_scaler=True, external_loss_scale=1.0):
             self._apply_muon_updates_cpu_offload()
-    else:
-        for index, (gradients, run_muon) in waiting.items():
-            self.all_grad_tensors[index] = _unscaled(gradients, _clip_factor(norm, self) / loss_scale)
-            with overridden(self, **{_IS_DUE: True}):
-                self.averaged_gradients[index] = run_muon()
-        self.groups_lacking_loss_scale.clear()
     unscale_and_clip = self.unscale_and_clip_grads
 
     def unless_muon(gradients: list[torch.Tensor], total_norm: Any) -> None:

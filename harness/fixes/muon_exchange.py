@@ -44,7 +44,7 @@ class Exchange:
         updates: dict[int, torch.Tensor] = {}
         for first in range(0, len(self.matrices), self.ranks):
             indices = range(first, first + self.ranks)  # rank r takes matrix first + r
-            nothing = torch.zeros(0, device=self.device)
+            nothing = torch.zeros(0, dtype=torch.float32, device=self.device)
             outgoing = [directions.get(index, nothing).to(self.device, torch.float32) for index in indices]
             holders = [pieces.get(first + self.rank) for pieces in self.by_matrix]
             received = self._all_to_all(outgoing, [piece.size if piece else 0 for piece in holders])
@@ -55,7 +55,7 @@ class Exchange:
         return updates
 
     def _all_to_all(self, outgoing: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
-        incoming = torch.empty(sum(sizes), device=self.device)
+        incoming = torch.empty(sum(sizes), dtype=torch.float32, device=self.device)
         dist.all_to_all_single(incoming, torch.cat(outgoing), sizes, [len(part) for part in outgoing], group=self.group)
         return list(incoming.split(sizes))
 
@@ -66,7 +66,7 @@ class Exchange:
         received: list[torch.Tensor],
         orthogonalize: Callable[[torch.Tensor, str], torch.Tensor],
     ) -> list[torch.Tensor]:
-        whole = torch.empty(math.prod(matrix.shape), device=self.device)
+        whole = torch.empty(math.prod(matrix.shape), dtype=torch.float32, device=self.device)
         tp_ranks = {piece.tp_rank for piece in holders if piece}
         positions = {rank: self._positions(matrix, rank) for rank in tp_ranks}
         places = [positions[p.tp_rank][p.start : p.start + p.size] if p else slice(0) for p in holders]

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from harness.errors import CheckpointError
 from harness.fixes import partitions
 from harness.fixes.muon_exchange import Exchange, Matrix, Piece
-from harness.fixes.patching import BF16, ENGINE, ZERO3, ZERO12, Fix, Wrapper, overridden
+from harness.fixes.patching import BF16, ENGINE, ZERO3, ZERO12, Fix, Wrapper, overridden, warn
 
 _MUON = "deepspeed.runtime.zero.muon.original_muon"
 _MUON_OPTIMIZER = "deepspeed.runtime.zero.muon.muon_optimizer"
@@ -108,8 +109,16 @@ def _without_newton_schulz(upstream: Wrapper, self: Any, *arguments: Any, **keyw
 def _configure(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> None:
     upstream(engine, *arguments, **keywords)
     base = partitions.base_optimizer(engine.optimizer)
-    if engine.autotp_size() > 1 and any(group.get("use_muon") for group in base.param_groups):
-        vars(engine.optimizer if engine.zero_optimization() else base)[_STATE] = _WholeMatrices(engine)
+    if engine.autotp_size() <= 1 or not any(group.get("use_muon") for group in getattr(base, "param_groups", [])):
+        return
+    obstacle = partitions.unsupported_feature(engine)
+    try:
+        if not obstacle:
+            vars(engine.optimizer if engine.zero_optimization() else base)[_STATE] = _WholeMatrices(engine)
+    except CheckpointError as error:
+        obstacle = f"this model ({error})"
+    if obstacle:
+        warn("muon-tp", f"it does not cover {obstacle}, so each TP shard is still orthogonalised alone")
 
 
 def _exchange_all(whole: _WholeMatrices, optimizer: Any) -> None:

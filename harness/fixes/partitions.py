@@ -44,6 +44,18 @@ def base_optimizer(optimizer: Any) -> Any:
     )
 
 
+def unsupported_feature(engine: Any) -> str | None:
+    """What, if anything, keeps this engine's state somewhere that `masters` does not describe."""
+    features = {
+        "pipeline parallelism": engine.pipeline_parallelism,
+        "expert parallelism": engine.has_moe_layers,
+        "tensor parallelism other than AutoTP": engine.mp_world_size > 1 and engine.autotp_size() <= 1,
+        "NVMe offload": engine.zero_nvme_offload_optimizer()
+        or getattr(engine.zero_offload_param(), "device", None) == "nvme",
+    }
+    return next((feature for feature, is_used in features.items() if is_used), None)
+
+
 def local_size(parameter: Any) -> int:
     """Its elements on this TP rank, however ZeRO-3 has cut it."""
     return getattr(parameter, "ds_numel", None) or parameter.numel()

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -20,6 +21,7 @@ BF16 = "deepspeed.runtime.bf16_optimizer:BF16_Optimizer"
 
 Wrapper = Callable[..., Any]  # called with the upstream function, then with that function's arguments
 _ABSENT = object()
+_WRAPPERS: dict[Any, tuple[Patches, Any]] = {}  # who made each, and what it wraps
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,17 @@ def find(target: str) -> tuple[Any, str]:
     return holder, name
 
 
+def warn(fix: str, message: str) -> None:
+    warnings.warn(f"optim-roundtrip fix {fix}: {message}", RuntimeWarning, stacklevel=2)
+
+
 class Patches:
     """One fix's wrappers. Once undone, a wrapper that something else has wrapped in turn only passes calls on."""
 
     def __init__(self, on_unrecognised: Callable[[str], None]) -> None:
         self.is_active = True
         self.on_unrecognised = on_unrecognised
-        self._made: list[tuple[Any, str, Any, Any]] = []
+        self._places: list[tuple[Any, str]] = []
 
     def wrap(self, target: str, wrapper: Wrapper) -> None:
         holder, name = find(target)
@@ -70,8 +76,11 @@ class Patches:
         def wrapped(*arguments: Any, **keywords: Any) -> Any:
             return wrapper(upstream, *arguments, **keywords) if self.is_active else upstream(*arguments, **keywords)
 
+        if getattr(upstream, "hooked", False):
+            vars(wrapped)["hooked"] = True  # or torch would add an optimizer's step hooks a second time
+        _WRAPPERS[wrapped] = (self, upstream)
         setattr(holder, name, wrapped)
-        self._made.append((holder, name, upstream, wrapped))
+        self._places.append((holder, name))
 
     def wrap_on_import(self, target: str, wrapper: Wrapper) -> None:
         def imported(_: Any) -> None:
@@ -89,9 +98,11 @@ class Patches:
 
     def undo(self) -> None:
         self.is_active = False
-        for holder, name, upstream, wrapped in reversed(self._made):
-            if vars(holder).get(name) is wrapped:
-                setattr(holder, name, upstream)
+        for holder, name in self._places:
+            # Beneath may lie the wrapper of a fix that was undone while this one covered it.
+            while (found := _WRAPPERS.get(vars(holder)[name])) and not found[0].is_active:
+                del _WRAPPERS[vars(holder)[name]]
+                setattr(holder, name, found[1])
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from harness.errors import InputError
+from harness.fixes import patching
 from harness.fixes.patching import Fix, FixStatus, Patches, find
 from harness.scenario.schema import parse_fixes
 from harness.scenario.vocabulary import FIXES
@@ -41,6 +42,7 @@ def apply(names: str | Iterable[str] = "all", *, untested: bool = False, warn: b
 def revert(names: str | Iterable[str] = "all") -> None:
     """Gives the upstream code back. Call it between optimizer steps."""
     for name in reversed(_parsed(names)):
+        _unrecognised.pop(name, None)
         if patches := _applied.pop(name, None):
             patches.undo()
 
@@ -87,7 +89,7 @@ def _is_missing(target: str) -> bool:
 def _install(fix: Fix) -> None:
     def unrecognised(target: str) -> None:
         _unrecognised[fix.name] = target
-        warnings.warn(f"optim-roundtrip fix {fix.name}: there is no {target} to fix", RuntimeWarning, stacklevel=1)
+        patching.warn(fix.name, f"there is no {target} to fix")
 
     patches = _applied[fix.name] = Patches(unrecognised)
     for target, wrapper in fix.wraps.items():

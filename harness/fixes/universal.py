@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,45 +12,52 @@ import torch
 
 from harness.checkpoint.contents import STAMP
 from harness.fixes import partitions
-from harness.fixes.patching import ENGINE, ZERO12, Fix, Wrapper, overridden
+from harness.fixes.patching import ENGINE, ZERO3, ZERO12, Fix, Wrapper, overridden, warn
 from harness.fixes.universal_loader import Loader
 
 
 def _is_ours_to_load(engine: Any) -> bool:
-    """Pipelines, experts, Megatron's TP and NVMe offload keep upstream's loader."""
-    has_other_tp = engine.mp_world_size > 1 and engine.autotp_size() <= 1
-    is_other = (
-        engine.pipeline_parallelism or engine.has_moe_layers or has_other_tp or engine.zero_nvme_offload_optimizer()
-    )
-    has_optimizer = engine.optimizer is not None and hasattr(engine.optimizer, "param_groups")
-    return engine.load_universal_checkpoint() and has_optimizer and not is_other
+    has_optimizer = hasattr(engine.optimizer, "param_groups")
+    return engine.load_universal_checkpoint() and has_optimizer and not partitions.unsupported_feature(engine)
 
 
-def _load_model_file(
-    upstream: Wrapper,
-    engine: Any,
-    load_dir: str,
-    tag: str,
-    load_optimizer_states: bool = True,
-    load_module_only: bool = False,
-    **keywords: Any,
-) -> Any:
+def _load_model_file(upstream: Wrapper, engine: Any, load_dir: str, tag: str, **keywords: Any) -> Any:
     if not _is_ours_to_load(engine):
-        return upstream(
-            engine,
-            load_dir,
-            tag,
-            load_optimizer_states=load_optimizer_states,
-            load_module_only=load_module_only,
-            **keywords,
-        )
-    loader = Loader(engine, Path(load_dir, str(tag)))
-    # Upstream restores the counters, the scheduler and the client's state.
-    path, client_state = upstream(
-        engine, load_dir, tag, load_optimizer_states=False, load_module_only=load_module_only, **keywords
+        if engine.load_universal_checkpoint() and (feature := partitions.unsupported_feature(engine)):
+            warn("universal", f"it does not cover {feature}, so DeepSpeed's own loader is used")
+        path, client_state = upstream(engine, load_dir, tag, **keywords)
+        return path, client_state and _without(client_state, STAMP)
+    resumes = not keywords.get("load_module_only", False)
+    loader = Loader(
+        engine,
+        Path(load_dir, str(tag)),
+        strict=keywords.get("load_module_strict", True),
+        optimizer_states=resumes and keywords.get("load_optimizer_states", True),
+        scheduler_states=resumes and keywords.get("load_lr_scheduler_states", True),
     )
-    loader.load(optimizer_states=load_optimizer_states and not load_module_only)
-    return path, {key: value for key, value in client_state.items() if key not in ("optimizer", STAMP)}
+    _warn_of_later_save(Path(load_dir), str(tag), loader.checkpoint.header["global_steps"])
+    # Upstream restores the counters, the scheduler and the client's state. It would look for the model files under
+    # the names of its own stage, and the stock converter keeps those of the stage that saved.
+    files = [str(file) for file in loader.checkpoint.model_files]
+    with overridden(engine, _get_all_ckpt_names=lambda *_: files):
+        path, client_state = upstream(engine, load_dir, tag, **keywords | {"load_optimizer_states": False})
+    loader.load()
+    return path, _without(client_state, "optimizer", STAMP)
+
+
+def _without(state: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key not in keys}
+
+
+def _warn_of_later_save(folder: Path, tag: str, step: int) -> None:
+    """A job that is restarted with `load_universal` still set follows `latest_universal`, which no save moves."""
+    try:
+        latest, converted = ((folder / name).read_text().strip() for name in ("latest", "latest_universal"))
+    except (OSError, UnicodeError):
+        return
+    if converted == tag and (saved := re.fullmatch(r"global_step(\d+)", latest)) and int(saved[1]) > step:
+        advice = "to resume from that one, convert it or turn load_universal off"
+        warn("universal", f"{folder / tag} is of step {step}, and {latest} was saved since; {advice}")
 
 
 def _load_partitions(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -98,5 +106,10 @@ FIX = Fix(
         f"{ENGINE}._save_checkpoint": _save_model_file,
         f"{ENGINE}._save_zero_checkpoint": _save_shard,
     },
-    uses=(f"{ZERO12}._is_muon_group", f"{ZERO12}.update_lp_params", "deepspeed.checkpoint.affine:ParamAffineMap"),
+    uses=(
+        f"{ZERO12}._is_muon_group",
+        f"{ZERO12}.update_lp_params",
+        f"{ZERO3}._reassign_or_swap_out_partitioned_parameters",
+        "deepspeed.checkpoint.affine:ParamAffineMap",
+    ),
 )

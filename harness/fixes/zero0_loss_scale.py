@@ -11,10 +11,13 @@ from harness.fixes.patching import ENGINE, UNFUSED, Fix, Wrapper
 
 def _backward(upstream: Wrapper, engine: Any, loss: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
     scaling = getattr(engine.optimizer, "loss_scale_config", None)  # only the wrappers of ZeRO-0 have one
-    if scaling is None or not scaling.use_grad_scaling:
+    if scaling is None or not scaling.use_grad_scaling or not getattr(loss, "requires_grad", False):
         return upstream(engine, loss, *arguments, **keywords)
     scale = engine.optimizer.loss_scale
-    return upstream(engine, loss.float() * scale, *arguments, **keywords) / scale
+    # Only the gradient is scaled: upstream reports the value to its monitors.
+    widened = loss.to(torch.float32, copy=True)
+    widened.register_hook(lambda gradient: gradient * scale)
+    return upstream(engine, widened, *arguments, **keywords)
 
 
 FIX = Fix(

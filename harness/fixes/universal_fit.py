@@ -1,0 +1,102 @@
+"""Matches a universal checkpoint with a live engine, and refuses one that does not fit. Changes nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from harness.checkpoint import pickles
+from harness.checkpoint.contents import Checkpoint, Scalar
+from harness.errors import CheckpointError
+from harness.fixes import partitions
+from harness.fixes.partitions import Master
+from harness.state.snapshot import OWN_STATES, plain
+
+_NOT_STRICT = "To load the rest, pass load_module_strict=False"
+_WEIGHTS_ALONE = "To load the weights alone, pass load_optimizer_states=False"
+
+
+class Fit:
+    def __init__(self, engine: Any, checkpoint: Checkpoint, masters: list[Master]) -> None:
+        self.engine, self.checkpoint, self.masters = engine, checkpoint, masters
+        if checkpoint.kind != "universal":
+            raise self._misfit("load_universal is set, and this checkpoint has not been converted")
+        self.names = {parameter: name for name, parameter in engine.module.named_parameters()}
+        self.trained = {parameter for master in masters for parameter in master.parameters}
+        self.states: dict[str, list[str]] = {}
+        for name, state in checkpoint.entries:
+            self.states.setdefault(name, []).append(state)
+
+    def check_weights(self, strict: bool) -> None:
+        shapes = self.checkpoint.shapes
+        for parameter, name in self.names.items():
+            shard_map = partitions.shard_map(name, parameter)
+            shape = list(shard_map.shape if shard_map else getattr(parameter, "ds_shape", parameter.shape))
+            if name in shapes and list(shapes[name]) != shape:
+                raise self._misfit(f"{name} has the shape {list(shapes[name])} there, and {shape} in the model")
+            if strict and name not in shapes and parameter in self.trained and 0 not in shape:
+                raise self._misfit(f"it has no weights for {name}. {_NOT_STRICT}")
+        live = {name for name, _ in self.engine.module.named_parameters(remove_duplicate=False)}
+        if strict and (extra := [name for members in self.checkpoint.members for name in members if name not in live]):
+            raise self._misfit(f"it has weights for {extra[0]}, which the model does not have. {_NOT_STRICT}")
+
+    def saved_groups(self) -> dict[int, dict[str, Any]]:
+        """Each live group's saved options."""
+        groups = {live: self.checkpoint.groups[saved] for live, saved in self._matched_groups().items()}
+        live_groups = partitions.base_optimizer(self.engine.optimizer).param_groups
+        for index, options in groups.items():
+            if bool(options.get("use_muon")) != bool(live_groups[index].get("use_muon")):
+                raise self._misfit(f"group {index} is Muon's on one side only. {_WEIGHTS_ALONE}")
+        return {index: {k: v for k, v in o.items() if not pickles.holds_foreign(v)} for index, o in groups.items()}
+
+    def check_scheduler(self) -> None:
+        """torch's schedulers keep each group's rate by its position, and would hand it to another group."""
+        order = [saved for _, saved in sorted(self._matched_groups().items())]
+        rates = plain((self.checkpoint.header.get("lr_scheduler") or {}).get("base_lrs", []))
+        if self.engine.lr_scheduler is None or len(rates) != len(self.checkpoint.groups):
+            return
+        if [rates[saved] for saved in order] != [rates[saved] for saved in sorted(order)]:
+            raise self._misfit(
+                f"its groups are now in the order {order}, and the scheduler keeps their rates by position. "
+                "Put them back in order, or pass load_lr_scheduler_states=False"
+            )
+
+    def shared_states(self, master: Master) -> dict[str, Scalar | None]:
+        """The states of all that `master` holds: the value of a scalar one, and None for one that has elements."""
+        # A rank that has only padding still steps it, so it needs the states and the counts too.
+        holders = [fragment.parameter for fragment in master.fragments]
+        first, *others = (self.names[p] for p in holders or [next(filter(partitions.local_size, master.parameters))])
+        if other := next((name for name in others if set(self.states[name]) != set(self.states[first])), None):
+            raise self._misfit(
+                f"{first} and {other} have different states, and ZeRO keeps one set for both. {_WEIGHTS_ALONE}"
+            )
+        states = {key: self._scalar(first, key) for key in self.states[first] if key not in OWN_STATES}
+        for key, scalar in states.items():
+            for other in others if scalar else []:
+                if plain(self._scalar(other, key)) != plain(scalar):
+                    raise self._misfit(
+                        f"{key!r} differs between {first} and {other}, and ZeRO keeps one for both. {_WEIGHTS_ALONE}"
+                    )
+        return states
+
+    def _scalar(self, name: str, key: str) -> Scalar | None:
+        value = self.checkpoint.entries[name, key]()
+        return value if isinstance(value, Scalar) else None
+
+    def _matched_groups(self) -> dict[int, int]:
+        """Groups are matched by their members, so their order may change."""
+        saved_group_of = {name: index for index, members in enumerate(self.checkpoint.members) for name in members}
+        firsts: dict[int, str] = {}
+        for master in self.masters:
+            for name in (self.names[p] for p in master.parameters if partitions.local_size(p)):
+                first = firsts.setdefault(master.group, name)
+                if name not in saved_group_of:
+                    raise self._misfit(f"{name} was not trained, so it has no optimizer state. {_WEIGHTS_ALONE}")
+                if saved_group_of[first] != saved_group_of[name]:
+                    raise self._misfit(
+                        f"{first} and {name} were in different groups, and are now both in group {master.group}. "
+                        + _WEIGHTS_ALONE
+                    )
+        return {group: saved_group_of[first] for group, first in firsts.items()}
+
+    def _misfit(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.checkpoint.folder}: {cause}")
