@@ -28,9 +28,11 @@ def predict_update(
             if not isinstance(value, torch.Tensor):
                 # DeepSpeed's Adam kernels count in ints, torch's optimizers in tensors.
                 return torch.tensor(float(value)) if isinstance(value, int) and ":" not in group.type else value
-            if not value.is_floating_point() or (value.ndim == 0 and (like.ndim or value == value.round())):
+            if not value.is_floating_point() or value.ndim < like.ndim:
                 return value.clone()
-            return rounding.dithered(value, torch.float32, dither) if dither else value.to(dtype, copy=True)
+            if dither is None or (value.ndim == 0 and value == value.round()):  # a count has no rounding
+                return value.to(dtype, copy=True)
+            return rounding.dithered(value, torch.float32, dither)
 
         weights = {name: states[name][MASTER].to(dtype, copy=True).requires_grad_() for name in gradients}
         optimizer = optimizer_class(group.type)(list(weights.values()), **declared_options(scenario, group))

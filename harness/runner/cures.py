@@ -25,6 +25,7 @@ def relevant_fixes(scenario: Scenario) -> list[str]:
         "muon-momentum": is_set("save_muon_momentum_buffer_in_memory"),
         "elastic-checkpoint": is_set("elastic_checkpoint"),
         "empty-shards": any(phase.tp > 1 and phase.zero == 3 for phase in scenario.phases),
+        "uneven-shards": has_tp,
         "loss-scale-growth": scenario.precision == "fp16",
         "zero0-loss-scale": scenario.precision == "fp16" and any(phase.zero == 0 for phase in scenario.phases),
         "zero0-tp-norm": scenario.precision != "fp32" and any(p.tp > 1 and p.zero == 0 for p in scenario.phases),

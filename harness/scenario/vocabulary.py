@@ -13,6 +13,7 @@ FIXES = (
     "muon-momentum",
     "elastic-checkpoint",
     "empty-shards",
+    "uneven-shards",
     "loss-scale-growth",
     "zero0-loss-scale",
     "zero0-tp-norm",

@@ -1,0 +1,106 @@
+"""`roundtrip fuzz`."""
+
+from __future__ import annotations
+
+import secrets
+import shlex
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from harness.cli import options
+from harness.errors import InputError
+from harness.report import text
+from harness.report.files import check_writable, write_json
+from harness.report.terminal import Terminal
+from harness.runner.session import Session
+from harness.scenario.schema import parse_fixes
+
+if TYPE_CHECKING:
+    from harness.fuzzing.campaign import Finding, Outcome
+
+_DEFAULT_EXAMPLES = 100
+_SECONDS_BETWEEN_COUNTS = 15
+
+
+@click.command("fuzz")
+@click.option(
+    "--examples", type=click.IntRange(min=1), help=f"How many scenarios to run. By default {_DEFAULT_EXAMPLES}."
+)
+@click.option("--minutes", type=click.FloatRange(min=0, min_open=True), help="How long to run, in place of --examples.")
+@click.option("--seed", type=click.IntRange(min=0), help="Repeats an earlier run's scenarios. By default a new one.")
+@click.option("--fixes", default="all", metavar="all|none|A,B", help="The fixes to apply. By default all.")
+@click.option("--max-ranks", type=click.IntRange(min=1), default=4, help="The most ranks in a phase. By default 4.")
+@click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, help="How many scenarios to run at once.")
+@click.option("--out", type=options.PATH, default="shrunk", metavar="FOLDER", help="Where shrunk scenarios go.")
+@options.json_file
+def command(
+    examples: int | None,
+    minutes: float | None,
+    seed: int | None,
+    fixes: str,
+    max_ranks: int,
+    jobs: int,
+    out: Path,
+    json_file: Path | None,
+) -> int:
+    """Run random group layouts, and shrink what fails."""
+    from harness.fuzzing.campaign import Campaign
+
+    if examples and minutes:
+        raise click.UsageError("give --examples or --minutes, not both")
+    try:
+        chosen = parse_fixes(fixes)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    check_writable(out / "finding")
+    seed = secrets.randbelow(10**9) if seed is None else seed
+    progress = _Progress(Terminal())
+    progress.terminal.say(f"fuzzing with --seed {seed}")
+    with Session(keep_failed=False, find_cures=False) as session:
+        campaign = Campaign(session, seed, chosen, out, max_ranks, progress.example, progress.finding)
+        outcome = campaign.run(None if minutes else examples or _DEFAULT_EXAMPLES, minutes and minutes * 60, jobs)
+    progress.summary(outcome)
+    if json_file:
+        counts = {"verdicts": dict(outcome.verdicts), "features": dict(outcome.features)}
+        write_json(json_file, {"version": 1, "environment": session.environment, **asdict(outcome), **counts})
+    return outcome.exit_status
+
+
+class _Progress:
+    def __init__(self, terminal: Terminal) -> None:
+        self.terminal = terminal
+        self.started = self.last_count = time.monotonic()
+
+    def example(self, outcome: Outcome) -> None:
+        if time.monotonic() - self.last_count > _SECONDS_BETWEEN_COUNTS:
+            self.last_count = time.monotonic()
+            self.terminal.say(self._counts(outcome), "dim")
+
+    def finding(self, finding: Finding) -> None:
+        finding.result.replay = shlex.join(["roundtrip", "run", finding.file])
+        self.terminal.say(finding.signature + " (it did not fail a second time)" * (not finding.repeatable), "bold red")
+        lines = text.failure_lines(finding.result)
+        self.terminal.lines(lines, indent=2)
+
+    def summary(self, outcome: Outcome) -> None:
+        say = self.terminal.say
+        say("\nreached: " + ", ".join(f"{name} ({count})" for name, count in outcome.features.items() if count))
+        if missed := [name for name, count in outcome.features.items() if not count]:
+            say(f"not reached: {', '.join(missed)}", "yellow")
+        for finding in outcome.findings + outcome.errors:
+            cure = f"; cured by {', '.join(finding.result.cure)}" * bool(finding.result.cure)
+            say(f"{finding.occurrences:>4} x {finding.signature}{cure}")
+        say(f"the closest pass used {outcome.closest_pass:.0%} of its bound")
+        say(
+            f"{self._counts(outcome)}; {len(outcome.findings)} distinct failures, {len(outcome.errors)} errors of the "
+            f"harness; --seed {outcome.seed}" + "; interrupted" * outcome.interrupted,
+            "bold red" if outcome.exit_status else "bold green",
+        )
+
+    def _counts(self, outcome: Outcome) -> str:
+        verdicts = ", ".join(f"{count} {verdict}" for verdict, count in outcome.verdicts.items() if count)
+        return f"{outcome.verdicts.total()} scenarios in {time.monotonic() - self.started:.0f}s: {verdicts or 'nothing ran'}"

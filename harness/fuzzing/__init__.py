@@ -1,0 +1,1 @@
+"""`roundtrip fuzz`: draws scenarios, runs them on real ranks, and shrinks what fails."""

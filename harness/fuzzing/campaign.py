@@ -1,0 +1,166 @@
+"""One run of the fuzzer."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.fuzzing.examples import Example, examples
+from harness.fuzzing.features import features
+from harness.fuzzing.shrinking import shrink, signatures
+from harness.report.files import write_text
+from harness.results import Result
+from harness.runner.cures import find_cure
+from harness.runner.session import Session
+from harness.scenario.cases import Case, case_of, to_yaml
+
+_TIMEOUT = 30  # seconds for a phase; these take about one
+
+
+@dataclass
+class Finding:
+    signature: str
+    file: str  # a scenario that replays it
+    result: Result
+    occurrences: int = 1
+    repeatable: bool = True
+
+
+@dataclass
+class Outcome:
+    seed: int
+    verdicts: Counter[str] = field(default_factory=Counter)
+    features: Counter[str] = field(default_factory=Counter)
+    findings: list[Finding] = field(default_factory=list)
+    errors: list[Finding] = field(default_factory=list)  # of the harness or the machine; never shrunk
+    closest_pass: float = 0.0  # the largest error of any step that passed, as a share of its bound
+    interrupted: bool = False
+
+    @property
+    def exit_status(self) -> int:
+        has_run = self.verdicts["passed"] > 0
+        return 1 if self.findings else 3 if self.errors or self.interrupted or not has_run else 0
+
+
+@dataclass
+class Campaign:
+    session: Session
+    seed: int
+    fixes: list[str]
+    out: Path
+    max_ranks: int = 4
+    on_example: Callable[[Outcome], None] = lambda _: None
+    on_finding: Callable[[Finding], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        self.outcome = Outcome(self.seed)
+        self._lock = threading.Lock()
+        self._occurrences: Counter[str] = Counter()
+        self._deadline = float("inf")
+
+    def run(self, count: int | None, seconds: float | None, jobs: int) -> Outcome:
+        """Until `count` examples have run or `seconds` have passed. Time that runs out cuts a shrink short too."""
+        self._deadline = time.monotonic() + seconds if seconds else float("inf")
+        stream = itertools.islice(examples(self.seed, self.max_ranks), count)
+
+        def work() -> None:
+            while not self._is_over():
+                with self._lock:
+                    example = next(stream, None)
+                if example is None:
+                    return
+                self._try(example)
+
+        with ThreadPoolExecutor(jobs) as pool:
+            try:
+                for worker in [pool.submit(work) for _ in range(jobs)]:
+                    worker.result()
+            except BaseException as error:
+                self.outcome.interrupted = True
+                self.session.close()
+                if not isinstance(error, KeyboardInterrupt):
+                    raise
+        for finding in self.outcome.findings + self.outcome.errors:
+            finding.occurrences = self._occurrences[finding.signature]
+        return self.outcome
+
+    def _is_over(self) -> bool:
+        return self.outcome.interrupted or time.monotonic() > self._deadline
+
+    def _case(self, example: Example) -> Case:
+        return case_of({"fixes": self.fixes, "timeout": _TIMEOUT} | example)[0]
+
+    def _result(self, example: Example) -> Result:
+        case = self._case(example)
+        if not self.session.environment or self.session.environment["device"] != "cpu":
+            self.session.prepare([case])  # only on a GPU can an example need an op compiled
+        return self.session.run(case)
+
+    def _try(self, example: Example) -> None:
+        result = self._result(example)
+        if self.outcome.interrupted:
+            return
+        is_ours = result.verdict == "error"
+        found = (
+            {f"harness: {text}" for text in signatures(result) or [result.reason]} if is_ours else signatures(result)
+        if result.verdict not in ("failed", "error"):
+            found = set()
+        elif not found:
+            found = {result.reason}
+        )
+        with self._lock:
+            outcome = self.outcome
+            outcome.verdicts[result.verdict] += 1
+            reached = features(self._case(example).scenario)
+            outcome.features.update({name: int(has and result.verdict != "skipped") for name, has in reached.items()})
+            if result.verdict == "passed":
+                outcome.closest_pass = max([outcome.closest_pass, *(step.error_to_bound for step in result.steps)])
+            new = sorted(found - set(self._occurrences))
+            self._occurrences.update(found)
+            self.on_example(outcome)
+        for signature in new:
+            finding = self._write(signature, example, result) if is_ours else self._shrunk(signature, example, result)
+            with self._lock:
+                (outcome.errors if is_ours else outcome.findings).append(finding)
+                self.on_finding(finding)
+
+    def _shrunk(self, signature: str, example: Example, result: Result) -> Finding:
+        results = [result]
+        example = {key: value for key, value in example.items() if key != "expect"}
+
+        def still_fails(candidate: Example) -> bool:
+            if self._is_over():
+                return False
+            again = self._result(candidate)
+            if is_same := again.verdict == "failed" and signature in signatures(again):
+                results.append(again)
+            return is_same
+
+        def passes_with(fixes: list[str]) -> bool:
+            return not self._is_over() and self._result(smallest | {"fixes": fixes}).verdict == "passed"
+
+        is_repeatable = still_fails(example) or self._is_over()
+        has_hung = result.crash is not None and result.crash.kind == "timeout"  # each attempt would cost a timeout
+        smallest = shrink(example, still_fails) if is_repeatable and not has_hung else example
+        results[-1].cure = [] if has_hung else find_cure(self._case(smallest).scenario, passes_with)
+        finding = self._write(signature, smallest, results[-1])
+        finding.repeatable = is_repeatable
+        return finding
+
+    def _write(self, signature: str, example: Example, result: Result) -> Finding:
+        scenario = case_of(example | {"description": signature, "fixes": self.fixes})[0].scenario
+        text = to_yaml(scenario)
+        # Named by its content, so that a later run into the same folder overwrites nothing else.
+        words = re.sub(r"[^a-z0-9]+", "-", signature.lower())[:48].strip("-")
+        file = self.out / f"{words}-{hashlib.sha256(text.encode()).hexdigest()[:6]}.yaml"
+        write_text(file, f"# Found by: roundtrip fuzz --seed {self.seed}\n{text}")
+        result.name, result.file = file.stem, str(file)
+        return Finding(signature, str(file), result)

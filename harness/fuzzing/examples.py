@@ -1,0 +1,55 @@
+"""An endless, repeatable stream of distinct scenarios."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import hypothesis
+
+from harness.strategies import scenarios
+
+Example = dict[str, Any]
+
+PRECISIONS = ("fp32", "bf16", "fp16", "bf16")  # in turn, so that half of any run is bf16
+# Hypothesis begins with the simplest examples and follows each with near copies. A run on real ranks is too dear for
+# those, so it takes a random few of many.
+_DRAWN, _KEPT = 100, 25
+
+
+def examples(seed: int, max_ranks: int) -> Iterator[Example]:
+    streams = [_stream(f"{seed}-{index}", precision, max_ranks) for index, precision in enumerate(PRECISIONS)]
+    return map(next, itertools.cycle(streams))
+
+
+def _stream(seed: str, precision: str, max_ranks: int) -> Iterator[Example]:
+    seen: set[str] = set()
+    for batch in itertools.count():
+        drawn = _draw(f"{seed}-{batch}", precision, max_ranks)
+        for example in random.Random(f"{seed}-{batch}").sample(drawn, min(_KEPT, len(drawn))):
+            if (text := json.dumps(example, sort_keys=True)) not in seen:
+                seen.add(text)
+                yield json.loads(json.dumps(example))  # with no part shared, so that YAML needs no aliases
+
+
+def _draw(seed: str, precision: str, max_ranks: int) -> list[Example]:
+    drawn: list[Example] = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=_DRAWN,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(scenarios(precision=precision, max_ranks=max_ranks))
+    def collect(example: Example) -> None:
+        drawn.append(example)
+
+    collect()
+    return drawn

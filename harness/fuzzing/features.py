@@ -1,0 +1,65 @@
+"""The layout features that a scenario has, so that a run can say which it reached."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from harness.scenario.parameters import assign_groups, declared_parameters
+from harness.scenario.raw_config import offloads_optimizer, phase_config, setting
+from harness.scenario.schema import Scenario, Transformer
+
+
+def features(scenario: Scenario) -> dict[str, bool]:
+    """Every feature that there is, with whether `scenario` has it."""
+    model, phases = scenario.model, scenario.phases
+    moves = list(itertools.pairwise(phases))
+    configs = [phase_config(scenario, index) for index in range(len(phases))]
+    kv_heads = (model.kv_heads or model.heads) if isinstance(model, Transformer) else None
+    return {
+        **{f"ZeRO-{stage}": any(phase.zero == stage for phase in phases) for stage in range(4)},
+        **{precision: scenario.precision == precision for precision in ("fp32", "bf16", "fp16")},
+        **{
+            f"{key} changes": any(getattr(a, key) != getattr(b, key) for a, b in moves)
+            for key in ("zero", "dp", "tp", "accumulate")
+        },
+        "native resume": any(phase.resume == "native" for phase in phases[1:]),
+        "second resume": len(phases) > 2,
+        "several groups": len(scenario.optimizer) > 1,
+        "several optimizers": len({group.type for group in scenario.optimizer}) > 1,
+        "Muon": scenario.uses_muon,
+        "Muon under TP": scenario.uses_muon and any(phase.tp > 1 for phase in phases),
+        "uneven TP shards": any(kv_heads and kv_heads > phase.tp and kv_heads % phase.tp for phase in phases),
+        "empty TP shards": any(kv_heads and kv_heads < phase.tp for phase in phases),
+        **_shape_features(scenario),
+        **{f"{key} parameters": bool(getattr(model, key, None)) for key in ("frozen", "tied", "unused")},
+        "buffers": bool(getattr(model, "buffers", None)),
+        "sub-groups": any(setting(config, "zero_optimization.sub_group_size") for config in configs),
+        "round robin": any(setting(config, "zero_optimization.round_robin_gradients") for config in configs),
+        "offload": any(map(offloads_optimizer, configs)),
+        "fp32 accumulation": any(setting(config, "data_types.grad_accum_dtype") for config in configs),
+        "clipping": scenario.clip > 0,
+        "schedule": scenario.scheduler is not None,
+        "overflow": bool(scenario.overflow),
+    }
+
+
+def _shape_features(scenario: Scenario) -> dict[str, bool]:
+    parameters = declared_parameters(scenario.model) or []
+    size = {parameter.name: math.prod(parameter.shape) for parameter in parameters}
+    straddles = on_edge = only_padding = False
+    for phase, names in itertools.product(scenario.phases, assign_groups(scenario, parameters) if parameters else []):
+        if phase.zero in (1, 2) and phase.dp > 1 and phase.tp == 1:
+            ends = list(itertools.accumulate(size[name] for name in names))
+            partition = -(-ends[-1] // (2 * phase.dp)) * 2
+            edges = range(partition, ends[-1], partition)
+            straddles |= any(edge not in ends for edge in edges)
+            on_edge |= any(edge in ends for edge in edges)
+            only_padding |= len(edges) + 1 < phase.dp
+    return {
+        "a parameter across a partition's edge": straddles,
+        "a parameter that ends on an edge": on_edge,
+        "a partition of nothing but padding": only_padding,
+        "a parameter smaller than the rank count": any(0 < n < p.dp for n in size.values() for p in scenario.phases),
+        "empty parameters": 0 in size.values(),
+    }
