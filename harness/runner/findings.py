@@ -41,8 +41,10 @@ class Findings:
     def warnings(self, scenario: Scenario) -> list[str]:
         """What a pass does not prove, because the run never came to it."""
         counts, found = self.exercised(scenario), []
-        if scenario.clip and not counts["steps_clipped"]:
-            largest = max(step.reference_gradient_norm for step in self.steps)
+        largest = max(step.reference_gradient_norm for step in self.steps)
+        if largest == 0:
+            found.append("every gradient was zero, so no state of the optimizer could show a loss")
+        elif scenario.clip and not counts["steps_clipped"]:
             found.append(
                 f"the clip never fired: the largest gradient norm was {largest:.3g}, and clip is {scenario.clip:g}"
             )

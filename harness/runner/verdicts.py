@@ -70,7 +70,8 @@ def _surprise(result: Result, expectations: list[Expectation]) -> str | None:
 
 def _matches(check: Check, expectation: Expectation) -> bool:
     has_state = any(difference.state == expectation.state for difference in check.differences)
-    if expectation.state and not has_state:
+    # A check that compared nothing has not passed, and has not shown the defect either.
+    if not check.differences or (expectation.state and not has_state):
         return False
     return check.name in expectation.check if expectation.check else has_state
 

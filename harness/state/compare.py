@@ -61,6 +61,8 @@ def compare_values(
         return Comparison()
     if bound is None:
         common = torch.promote_types(expected.dtype, actual.dtype)
+        if expected.is_floating_point() != actual.is_floating_point():
+            common = torch.promote_types(common, torch.float64)  # a narrow float would round a count into agreement
         expected, actual = expected.to(common), actual.to(common)
         if same_bits(expected, actual) and torch.equal(actual, actual):
             return Comparison(expected.numel())
@@ -159,4 +161,7 @@ def _lookalike(key: Key, expected: Snapshot, actual: Snapshot, initial: Snapshot
         for (other, other_state), value in expected.values.items():
             if other_state == state and other != name and other.startswith("<group") == is_option and equals(value):
                 return f"equal to {other.strip('<>')}'s"
+        for (other, other_state), value in expected.values.items():
+            if other == name and other_state != state and not is_option and equals(value):
+                return f"equal to its {other_state}"
     return None

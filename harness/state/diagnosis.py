@@ -39,7 +39,9 @@ def _pattern(wanted: torch.Tensor, got: torch.Tensor, wrong: torch.Tensor, is_ch
     if int(wrong.sum()) < _FEWEST_FOR_A_PATTERN:
         return None
     factor = got[wrong] @ wanted[wrong] / wanted[wrong].square().sum()
-    if (got - factor * wanted)[wrong].norm() <= _SCALE_RESIDUAL * (got - wanted)[wrong].norm():
+    # Against its own size too, or anything tiny would pass for a tiny multiple.
+    size = torch.minimum((got - wanted)[wrong].norm(), got[wrong].norm())
+    if (got - factor * wanted)[wrong].norm() <= _SCALE_RESIDUAL * size:
         return f"{'the step is ' * is_change}scaled by {factor.item():.6g}"
     return None if is_change else _shift(wanted, got, wrong)
 

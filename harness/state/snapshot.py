@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -103,12 +103,17 @@ class Snapshot:
 
 
 def plain(value: Any) -> Any:
-    """An option or a scheduler's field as nested lists and dicts of numbers and text, which compare by value."""
-    if isinstance(value, torch.Tensor):
-        return value.tolist()
+    """An option or a scheduler's field as nested lists and dicts of numbers and text, which compare by value.
+
+    Any other object, such as a function, is known only by its type.
+    """
+    if isinstance(value, torch.Tensor) or type(value).__module__ == "numpy":
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=repr)
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return [plain(item) for item in value]
     if value is None or isinstance(value, bool | int | float | str):
         return value
