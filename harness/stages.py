@@ -9,7 +9,7 @@ from typing import Literal
 Blame = Literal["code under test", "harness", "input"]
 
 _TAG = "roundtrip_stage"
-_open: list[tuple[str, Blame]] = [("starting", "harness")]
+_open: list[tuple[str, Blame]] = [("", "harness")]
 listeners: list[Callable[[str, Blame], None]] = []
 
 
@@ -25,7 +25,7 @@ def stage(name: str, blame: Blame) -> Iterator[None]:
         raise
     finally:
         _open.pop()
-    _announce()
+        _announce()
 
 
 def under_test(name: str) -> contextlib.AbstractContextManager[None]:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import importlib
+import math
+import os
 import signal
 import sys
+import time
 import traceback
 from typing import Any, NoReturn
 
@@ -14,6 +19,7 @@ from harness.errors import HarnessError, InputError
 from harness.report.text import printable
 
 _COMMANDS = ("run", "validate", "check", "convert", "inspect", "diff", "fuzz", "versions", "fixes", "init")
+_SECONDS_TO_WIND_UP = 10
 
 
 class _Commands(click.Group):
@@ -37,24 +43,51 @@ def roundtrip() -> None:
     """
 
 
-def _interrupt(*_: Any) -> NoReturn:
-    raise KeyboardInterrupt
-
-
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, _interrupt)
+    _interrupt_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    status = 3  # Python's own status for a failure, 1, would blame the code under test
+    with contextlib.suppress(OSError):  # from writing an error message
+        status = _run()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and then change the status to 120
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)
+
+
+def _run() -> int:
     try:
-        status = roundtrip.main(prog_name="roundtrip", standalone_mode=False) or 0
+        return roundtrip.main(prog_name="roundtrip", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
-        status = 2
+        return 2
     except (InputError, HarnessError) as error:
         click.echo(printable(str(error)), err=True)
-        status = 2 if isinstance(error, InputError) else 3
-    except click.Abort:
+        return 2 if isinstance(error, InputError) else 3
+    except (click.Abort, KeyboardInterrupt):
         click.echo("interrupted", err=True)
-        status = 3
-    except Exception:  # Python's own status for this, 1, would blame the code under test
-        traceback.print_exc()
-        status = 3
-    sys.exit(status)
+    except SystemExit as error:
+        if not isinstance(error.__context__, BrokenPipeError):  # at which click and rich both exit with 1
+            raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            click.echo(printable(f"the disk is full: {error}"), err=True)
+        else:
+            traceback.print_exc()
+    return 3
+
+
+def _interrupt_on(*numbers: signal.Signals) -> None:
+    """`timeout` and CI runners send a second signal soon after the first, which must not cost the report."""
+    last = -math.inf
+
+    def interrupt(*_: Any) -> None:
+        nonlocal last
+        if time.monotonic() - last > _SECONDS_TO_WIND_UP:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    for number in numbers:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)

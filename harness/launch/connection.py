@@ -6,19 +6,24 @@ import contextlib
 import json
 import os
 import queue
+import select
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError
+from harness.launch.leftovers import kill_session
 from harness.launch.server import python_command
 
 Event = dict[str, Any]
 
 _START_SECONDS = 600
+_STOP_SECONDS = 3
+_POLL_SECONDS = 0.5
 _COMMON = {
     "TORCHDYNAMO_DISABLE": "1",
     "TOKENIZERS_PARALLELISM": "false",
@@ -47,7 +52,8 @@ class Connection:
     def __init__(self, device: str, is_warm: bool) -> None:
         self.is_alive = True
         self._inboxes: dict[int, queue.SimpleQueue[Event]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # never held while waiting, so the reader cannot be kept from reading
+        self._send_lock = threading.Lock()
         self._settled = threading.Event()
         self._failure: str | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (closed in close)
@@ -88,49 +94,63 @@ class Connection:
             del self._inboxes[ticket]
 
     def send(self, **command: Any) -> None:
-        with self._lock, contextlib.suppress(BrokenPipeError):  # the reader tells everyone that the server is gone
+        with self._send_lock, contextlib.suppress(BrokenPipeError):  # the reader tells all that the server is gone
             unsent = json.dumps(command).encode() + b"\n"
             while unsent and self._commands >= 0:
                 unsent = unsent[os.write(self._commands, unsent) :]
 
     def close(self) -> None:
-        with self._lock:
-            if self._commands < 0:
-                return
-            os.close(self._commands)
-            self._commands = -1
-        try:
-            self.process.wait(2 if self._settled.is_set() else 0)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
-        self._reader.join(5)
+        """Returns when the server and all that it started have ended."""
+        self.process.terminate()
+        self._reader.join(_STOP_SECONDS)
+        self.process.kill()
+        self._reader.join()
+        with self._send_lock:  # free by now: a sender that was blocked on a full pipe has lost its reader
+            if self._commands >= 0:
+                os.close(self._commands)
+                self._commands = -1
         self._log.close()
 
     def _read(self, events: int) -> None:
-        was_ready = False
-        with open(events, "rb") as stream:
-            for event in map(json.loads, stream):
+        try:
+            for event in self._events(events):
                 if event["kind"] in ("ready", "broken"):
-                    was_ready = event["kind"] == "ready"
-                    self._failure = None if was_ready else f"torch and DeepSpeed cannot be imported: {event['message']}"
+                    self._failure = event.get("message")
                     self._settled.set()
+                elif "ticket" not in event:
+                    self._tell_all(event)
                 elif inbox := self._inboxes.get(event["ticket"]):
                     inbox.put(event)
-        if not was_ready and not self._failure:
-            self._failure = f"the fork server ended as it started. {self._last_output()}".strip()
-        with self._lock:
+        finally:
             self.is_alive = False
-            for inbox in self._inboxes.values():
-                inbox.put({"kind": "gone"})
-        self._settled.set()
+            os.close(events)
+            self.process.kill()
+            kill_session(self.process.pid)
+            self.process.wait()
+            if not self._settled.is_set():
+                self._log.seek(0)
+                last_output = self._log.read()[-1000:].decode(errors="replace")
+                self._failure = f"the fork server ended as it started. {last_output}".strip()
+            self._settled.set()
+            self._tell_all({"kind": "gone"})
 
-    def _last_output(self) -> str:
-        try:
-            self._log.seek(0)
-            return self._log.read()[-1000:].decode(errors="replace")
-        except ValueError:
-            return ""
+    def _events(self, events: int) -> Iterator[Event]:
+        """Until the server ends. The pipe may outlast it, in a process that a worker has forked."""
+        unread, pipe = b"", select.poll()
+        pipe.register(events, select.POLLIN)
+        while True:
+            if pipe.poll(_POLL_SECONDS * 1000):
+                if not (received := os.read(events, 1 << 16)):
+                    return
+                *lines, unread = (unread + received).split(b"\n")
+                yield from map(json.loads, lines)
+            elif self.process.poll() is not None:
+                return
+
+    def _tell_all(self, event: Event) -> None:
+        with self._lock:
+            for inbox in self._inboxes.values():
+                inbox.put(event)
 
 
 def _environment(device: str) -> dict[str, str]:

@@ -7,7 +7,6 @@ server imports neither and each worker is a new interpreter.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import json
@@ -16,12 +15,15 @@ import pkgutil
 import select
 import signal
 import sys
+import time
 import traceback
 from typing import Any
 
+from harness.launch import leftovers
+from harness.launch.processor import remember_cpu_info
 from harness.launch.worker import send, work
 
-_PR_SET_PDEATHSIG = 1
+_STOP_SECONDS = 2
 _WORKER_MODULES = ("harness.runner.checks", "harness.runner.preflight")
 
 
@@ -35,31 +37,39 @@ class Server:
     def __init__(self, commands: int, events: int, is_warm: bool) -> None:
         self.commands, self.events, self.is_warm = commands, events, is_warm
         self.workers: dict[int, tuple[int, int]] = {}  # the ticket and the rank, by process id
+        self.preloaded: set[str] = set()
+        self.is_stopping = False
 
     def serve(self) -> None:
         if self.is_warm:
             gc.disable()  # the imports make no garbage, and walking them again and again is a fifth of their time
             try:
+                remember_cpu_info()
                 for module in _WORKER_MODULES:
                     importlib.import_module(module)
                 pkgutil.resolve_name("harness.engine.platform:warm_up")()
             except Exception as error:
                 traceback.print_exc()
-                return send(self.events, kind="broken", message=f"{type(error).__name__}: {error}"[:1000])
+                message = f"torch and DeepSpeed cannot be imported: {type(error).__name__}: {error}"
+                return send(self.events, kind="broken", message=message[:1000])
         self.wakeups = os.pipe()
         os.set_blocking(self.wakeups[1], False)
         signal.set_wakeup_fd(self.wakeups[1], warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "is_stopping", True))
+        leftovers.adopt_orphans()
         send(self.events, kind="ready")
         try:
             self._loop()
         finally:
-            self._signal(None, signal.SIGKILL)
+            self._end_all()
 
     def _loop(self) -> None:
-        unread = b""
-        while True:
-            readable = select.select([self.commands, self.wakeups[0]], [], [])[0]
+        unread, pipes = b"", select.poll()  # select() refuses the high descriptors that a busy parent hands down
+        for descriptor in (self.commands, self.wakeups[0]):
+            pipes.register(descriptor, select.POLLIN)
+        while not self.is_stopping:
+            readable = dict(pipes.poll())
             if self.wakeups[0] in readable:
                 os.read(self.wakeups[0], 4096)
                 self._reap()
@@ -74,9 +84,13 @@ class Server:
                         self._start(**command)
 
     def _start(self, ticket: int, job: str, environments: dict[str, dict[str, str]], preload: list[str]) -> None:
-        for module in preload if self.is_warm else []:
-            with contextlib.suppress(Exception):  # the worker meets the same error, and reports it
-                importlib.import_module(module)
+        if self.is_warm and not self.preloaded.issuperset(preload):
+            send(self.events, kind="busy")
+            for module in preload:
+                with contextlib.suppress(Exception):  # the worker meets the same error, and reports it
+                    importlib.import_module(module)
+            self.preloaded.update(preload)
+            send(self.events, kind="free")
         sys.stdout.flush()
         gc.freeze()  # so that a worker's collections neither walk nor copy the server's objects
         for rank, environment in environments.items():
@@ -95,12 +109,12 @@ class Server:
 
     def _become_worker(self, server: int, ticket: int, job: str, rank: int, environment: dict[str, str]) -> None:
         os.setpgid(0, 0)  # so that what it starts, such as a compiler, is ended with it
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        leftovers.die_with_parent()
         if os.getppid() != server:
             return
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for descriptor in (self.commands, *self.wakeups):
             os.close(descriptor)
         os.environ.update(environment)
@@ -119,20 +133,30 @@ class Server:
             if ticket in (None, owner):
                 os.kill(pid, number)
                 if number == signal.SIGKILL:
-                    _kill_group(pid)
+                    leftovers.kill_group(pid)
 
-    def _reap(self) -> None:
-        for pid in list(self.workers):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
+    def _reap(self) -> bool:
+        """Returns whether any child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                leftovers.kill_orphans(self.workers)
+                return True
+            if pid in self.workers:
                 ticket, rank = self.workers.pop(pid)
-                _kill_group(pid)
+                leftovers.kill_group(pid)
                 send(self.events, ticket=ticket, rank=rank, kind="ended", code=os.waitstatus_to_exitcode(status))
 
-
-def _kill_group(leader: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+    def _end_all(self) -> None:
+        """Waits for them, so that nothing writes into a folder that the parent then removes."""
+        self._signal(None, signal.SIGKILL)
+        self.workers.clear()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while self._reap() and time.monotonic() < deadline:
+            time.sleep(0.005)
 
 
 def _main(commands: Any, events: Any, mode: str) -> None:

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import pickle
 import queue
+import re
 import signal
 import time
 from collections.abc import Callable
 from typing import Any
 
+from harness.launch import disk
 from harness.launch.connection import Event
 from harness.launch.jobs import Job, Outcome, tail
 from harness.results import Crash
 
-_GRACE = 0.3  # for the news of a rank's death to overtake its peers' complaints, and for stacks to be written
+SERVER_DIED = "the fork server died"
+
+_TO_HEAR_OF_CAUSE = 3.0  # for the news of a rank's death to overtake its peers' complaints
+_TO_ANSWER = 5.0  # for a rank to write its stack
+_POLL = 0.2
 _TO_END = 10.0
 _TO_START = 600.0  # the server may be importing Transformers
+_LOST_PEER = re.compile(r"connection (reset|closed|refused)|broken pipe|gloo/transport|nccl", re.IGNORECASE)
 
 
 class Supervision:
@@ -30,6 +37,8 @@ class Supervision:
         self.stages: dict[int, tuple[str, Any]] = dict.fromkeys(range(job.ranks), ("starting", "harness"))
         self.running: set[int] = set()
         self.done: set[int] = set()
+        self._progress = dict.fromkeys(range(job.ranks), 0)  # how often each has changed stage
+        self._is_server_busy = False  # with another job's imports: it then neither reaps nor passes signals on
 
     def watch(self) -> Outcome:
         try:
@@ -44,9 +53,8 @@ class Supervision:
         return Outcome(crash=crash)
 
     def wait_until_ended(self) -> None:
-        deadline = time.monotonic() + _TO_END
-        while self.running and self._next(deadline):
-            pass
+        if self.running:
+            self._wait(_TO_END, until=lambda _: not self.running)
 
     def _first_crash(self) -> Crash | None:
         deadline = time.monotonic() + _TO_START
@@ -55,19 +63,27 @@ class Supervision:
             if event is None:
                 return self._hang()
             if event["kind"] == "started":
-                deadline = (
-                    min(deadline, time.monotonic() + self.job.timeout)
-                    if len(self.running) > 1
-                    else time.monotonic() + self.job.timeout
-                )
-            elif event["kind"] == "gone":
-                return Crash("killed", "harness", "the fork server died")
-            elif event["kind"] == "unstarted":
-                return Crash("killed", "harness", f"a process could not be started: {event['message']}")
-            elif event["kind"] == "ended" and event["rank"] not in self.done:
-                return self._death(event)
+                deadline = time.monotonic() + self.job.timeout
+            elif self._is_cause(event):
+                return self._crash(event)
             elif event["kind"] == "failed":
-                return self._failure(event)
+                # A rank that raises stays alive, so its peers only wait. A lost peer has died, or has closed its end.
+                return self._crash(self._wait(_TO_HEAR_OF_CAUSE, until=self._is_cause) or event)
+        return None
+
+    def _is_cause(self, event: Event) -> bool:
+        if event["kind"] == "failed":
+            return self.job.ranks == 1 or not _LOST_PEER.search(event["message"])
+        return event["kind"] in ("gone", "unstarted") or (event["kind"] == "ended" and event["rank"] not in self.done)
+
+    def _wait(self, seconds: float, until: Callable[[Event], bool]) -> Event | None:
+        """The time for which the server is busy does not count."""
+        deadline = time.monotonic() + seconds
+        while event := self._next(deadline + _TO_START * self._is_server_busy):
+            if until(event):
+                return event
+            if event["kind"] == "free":
+                deadline = time.monotonic() + seconds
         return None
 
     def _next(self, deadline: float) -> Event | None:
@@ -82,23 +98,25 @@ class Supervision:
             self.running.discard(rank)
         elif kind == "gone":
             self.running.clear()
+            self._is_server_busy = False
+        elif kind in ("busy", "free"):
+            self._is_server_busy = kind == "busy"
         elif kind == "done":
             self.done.add(rank)
         elif kind == "stage":
             self.stages[rank] = (event["stage"], event["blame"])
+            self._progress[rank] += 1
             if rank == 0 and event["blame"] != "harness":
                 self.on_stage(event["stage"])
         return event
 
-    def _failure(self, event: Event) -> Crash:
-        """A rank that raises stays alive, so its peers only wait. A lost connection means that one has died."""
-        if "connection" in event["message"].lower() or "nccl" in event["message"].lower():
-            deadline = time.monotonic() + _GRACE * 5
-            while later := self._next(deadline):
-                if later["kind"] == "ended":
-                    return self._death(later)
-                if later["kind"] == "gone":
-                    return Crash("killed", "harness", "the fork server died")
+    def _crash(self, event: Event) -> Crash:
+        if event["kind"] == "gone":
+            return Crash("killed", "harness", SERVER_DIED)
+        if event["kind"] == "unstarted":
+            return Crash("killed", "harness", f"a process could not be started: {event['message']}")
+        if event["kind"] == "ended":
+            return self._death(event)
         detail = tail(self.job.rank_file(event["rank"], "traceback"), 8000)
         return Crash("exception", event["blame"], event["message"], event["stage"], rank=event["rank"], detail=detail)
 
@@ -109,24 +127,34 @@ class Supervision:
             if -code in set(signal.Signals)
             else f"exited with status {code}"
         )
+        if disk.is_full(self.job.folder):  # a write to a mapped file then raises SIGBUS
+            return Crash("killed", "harness", f"the disk is full (the process {how})", stage, rank=event["rank"])
         hint = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
         return Crash("killed", blame, f"the process {how}{hint}", stage, rank=event["rank"])
 
     def _hang(self) -> Crash:
         self.signal_ranks(signal.SIGUSR1)
         waiting = sorted(set(self.stages) - self.done)
-        deadline = time.monotonic() + _GRACE * 5
-        while time.monotonic() < deadline and not all(tail(self.job.rank_file(rank, "stack")) for rank in waiting):
-            time.sleep(0.05)
-        time.sleep(_GRACE)
-        stacks = [
-            f"rank {rank}, {self.stages[rank][0]}:\n{tail(self.job.rank_file(rank, 'stack'), 20000) or '(no answer)'}"
+        stages = dict(self.stages)
+        # The others wait for the rank that is furthest behind.
+        culprit = min(waiting, key=lambda rank: (self._progress[rank], stages[rank][1] != "harness"))
+        stacks = self._stacks(waiting)
+        detail = [
+            f"rank {rank}, {stage or 'between stages'}:\n{stacks[rank] or '(no answer)'}"
             if rank in waiting
             else f"rank {rank}: finished"
-            for rank in self.stages
+            for rank, (stage, _) in stages.items()
         ]
-        # A rank that waits inside DeepSpeed for one that is stuck in the harness is not the culprit.
-        rank = min(waiting, key=lambda rank: self.stages[rank][1] != "harness")
-        stage, blame = self.stages[rank]
+        stage, blame = stages[culprit]
         message = f"no end after {self.job.timeout:g} s, the scenario's timeout"
-        return Crash("timeout", blame, message, stage, rank=rank, detail="\n".join(stacks))
+        return Crash("timeout", blame, message, stage, rank=culprit, detail="\n".join(detail))
+
+    def _stacks(self, ranks: list[int]) -> dict[int, str]:
+        """Reads until every rank has answered and none is still writing."""
+        stacks: dict[int, str] = {}
+        for _ in range(round(_TO_ANSWER / _POLL)):
+            self._wait(_POLL, until=lambda _: False)
+            before, stacks = stacks, {rank: tail(self.job.rank_file(rank, "stack"), 20000) for rank in ranks}
+            if stacks == before and all(stacks.values()):
+                break
+        return stacks

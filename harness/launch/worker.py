@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import faulthandler
 import json
 import os
@@ -16,11 +16,10 @@ from typing import Any, NoReturn
 
 from harness import stages
 from harness.errors import HarnessError, RoundtripError
+from harness.launch import disk
 from harness.launch.jobs import Job
 
-_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _MESSAGE_BYTES = 3500  # writes to a pipe are atomic up to 4096, and all ranks share one
-_LOW_DISK = 1 << 20
 
 
 def send(events: int, **event: Any) -> None:
@@ -48,16 +47,14 @@ def work(events: int, ticket: int, job_file: str, rank: int) -> NoReturn:
         message = (
             str(error) if isinstance(error, RoundtripError) else f"{type(error).__name__}: {error}".removesuffix(": ")
         )
-        if _is_out_of_space(error, job):
+        if disk.caused(error) or disk.is_full(Path(job_file).parent):
             blame, message = "harness", f"the disk is full ({message})"
         blame = "harness" if isinstance(error, HarnessError | MemoryError) else blame
-        try:
+        with contextlib.suppress(OSError, ValueError):  # the disk may be full, or the output closed
+            if job:
+                job.rank_file(rank, "traceback").write_text(traceback.format_exc(), "utf-8", errors="replace")
             traceback.print_exc()
             _flush()
-            if job:
-                job.rank_file(rank, "traceback").write_text(traceback.format_exc(), errors="replace")
-        except OSError:
-            pass
         while len(json.dumps(message)) > _MESSAGE_BYTES:
             message = message[: len(message) // 2] + "..."
         report("failed", stage=stage, blame=blame, message=message)
@@ -76,17 +73,6 @@ def _redirect_output(job: Job, rank: int) -> None:
 def _flush() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
-
-
-def _is_out_of_space(error: BaseException, job: Job | None) -> bool:
-    if isinstance(error, OSError) and error.errno in _OUT_OF_SPACE:
-        return True
-    try:
-        # torch reports a failed write as a RuntimeError that does not name the cause.
-        room = os.statvfs(job.folder) if job else None
-    except OSError:
-        return False
-    return room is not None and room.f_bavail * room.f_frsize < _LOW_DISK
 
 
 if __name__ == "__main__":
