@@ -23,8 +23,8 @@ class Capture:
         self.engine = engine
         self.rank = torch.distributed.get_rank()
         self.names = {parameter: name for name, parameter in engine.module.named_parameters()}
-        tp_rank = internals.tp_rank(engine)
-        self.placements = {p: internals.whole_shape_and_shard(name, p, tp_rank) for p, name in self.names.items()}
+        tp = internals.tp_rank(engine), engine.mp_world_size
+        self.placements = {p: internals.whole_shape_and_shard(name, p, *tp) for p, name in self.names.items()}
 
     def state(self) -> list[Piece]:
         engine = self.engine

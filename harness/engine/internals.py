@@ -60,10 +60,9 @@ def master_tensors(engine: Any) -> list[MasterTensor]:
             wrapper.bit16_groups,
             wrapper,
         )
-        groups = inner_optimizer(engine).param_groups
-        return [
-            m._replace(keeps_whole_momenta=groups[m.group].get("use_muon") and not wrapper.cpu_offload) for m in masters
-        ]
+        # Not by indexing: older releases merge Adagrad's groups into one, which is for the checks to report.
+        muon = [index for index, group in enumerate(inner_optimizer(engine).param_groups) if group.get("use_muon")]
+        return [m._replace(keeps_whole_momenta=m.group in muon and not wrapper.cpu_offload) for m in masters]
     if hasattr(wrapper, "fp32_groups_flat_partition"):
         return _flat_masters(
             wrapper.fp32_groups_flat_partition, wrapper.bf16_partitioned_groups, wrapper.bf16_groups, wrapper
@@ -133,17 +132,16 @@ def working_weights(parameter: Any) -> list[tuple[int, torch.Tensor]]:
     return own + [(0, parameter.detach().reshape(-1))] * (parameter.ds_status.name == "AVAILABLE")
 
 
-def whole_shape_and_shard(name: str, parameter: Any, tp_rank: int) -> tuple[tuple[int, ...], Shard | None]:
+def whole_shape_and_shard(name: str, parameter: Any, tp_rank: int, tp: int) -> tuple[tuple[int, ...], Shard | None]:
     local = tuple(getattr(parameter, "ds_shape", parameter.shape))
     if not getattr(parameter, "tensor_model_parallel", False):
         return local, None
     split = getattr(parameter, "ds_autotp_universal_checkpoint_meta", {})
-    # Fused layers hold several blocks, each split on its own.
-    blocks = split.get("sub_param_shard_widths") or (
-        [split["partition_sizes"]] if split.get("partition_sizes") else None
-    )
     if split.get("replicated"):
         return local, None
+    # Fused layers hold several blocks, each split on its own.
+    sizes = split.get("partition_sizes") or _even_split(split, local, tp)
+    blocks = split.get("sub_param_shard_widths") or ([sizes] if sizes else None)
     if not blocks or len(split["logical_shape"]) != len(local):
         raise HarnessError(f"how AutoTP split {name} cannot be read from this DeepSpeed release")
     runs, start = [], 0
@@ -151,6 +149,14 @@ def whole_shape_and_shard(name: str, parameter: Any, tp_rank: int) -> tuple[tupl
         runs.append((start + sum(widths[:tp_rank]), widths[tp_rank]))
         start += sum(widths)
     return tuple(split["logical_shape"]), Shard(split["partition_dim"], tuple(runs))
+
+
+def _even_split(split: dict[str, Any], local: tuple[int, ...], tp: int) -> list[int] | None:
+    """Older releases record no widths. Equal ones can be inferred, unless the layer is fused."""
+    dimension, whole = split.get("partition_dim"), split.get("logical_shape")
+    if dimension is None or not whole or split.get("sub_param_shape") or split.get("sub_param_sizes"):
+        return None
+    return [local[dimension]] * tp if len(whole) == len(local) and whole[dimension] == tp * local[dimension] else None
 
 
 def tp_rank(engine: Any) -> int:

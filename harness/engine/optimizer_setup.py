@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from harness.engine import older_releases
 from harness.scenario.parameters import assign_groups
 from harness.scenario.raw_config import offloads_optimizer, phase_config
 from harness.scenario.schema import RawConfig, Scenario
@@ -78,6 +79,8 @@ def _section(
     kinds = [group.is_muon for group in scenario.optimizer]
     is_flat = kinds in ([True], [True, False]) and options[0]["weight_decay"] == options[-1]["weight_decay"]
     rates = {"muon_lr": options[0]["lr"], "adam_lr": options[-1]["lr"]}
+    if not older_releases.has_full_muon_config() and not (is_flat and rates["muon_lr"] == rates["adam_lr"]):
+        return None, False
     return {
         "type": "Muon",
         "params": (options[-1] | options[0] | rates if is_flat else {"lr": options[0]["lr"]}) | kernel,
@@ -113,7 +116,15 @@ def _muon(scenario: Scenario, groups: list[dict[str, Any]]) -> Any:
         for parameter in group["params"]:
             parameter.use_muon = spec.is_muon
     if "adam_optimizer" not in inspect.signature(MuonWithAuxAdam).parameters:
-        # Older releases have their own AdamW built in, and insist on exactly its options.
-        kept = {"params", "use_muon", "momentum", "ns_method", *_ADAM_OPTIONS}
-        return MuonWithAuxAdam([{name: value for name, value in group.items() if name in kept} for group in groups])
+        return MuonWithAuxAdam(_for_built_in_adamw(scenario, groups))
     return MuonWithAuxAdam(groups, adam_optimizer=lambda others: MixedOptimizer(others, scenario))
+
+
+def _for_built_in_adamw(scenario: Scenario, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Older releases step every other group with an AdamW of their own, and insist on exactly its options."""
+    for index, (group, spec) in enumerate(zip(groups, scenario.optimizer, strict=True)):
+        is_adamw = spec.type == "AdamW" or (spec.type == "Adam" and not group["weight_decay"])
+        if not spec.is_muon and not (is_adamw and set(spec.options) <= _ADAM_OPTIONS):
+            raise older_releases.lacks(f"optimizer but plain AdamW beside Muon, and group {index} needs another")
+    kept = {"params", "use_muon", "momentum", *_ADAM_OPTIONS, *["ns_method"] * older_releases.has_gram_newton_schulz()}
+    return [{name: value for name, value in group.items() if name in kept} for group in groups]

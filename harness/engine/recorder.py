@@ -39,7 +39,7 @@ class Recorder:
             def call(matrix: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
                 if self.engine.get_data_types()[0] != torch.float32:
                     self.pending.newton_schulz_inputs.append(matrix.detach().clone())
-                result = iterate(matrix.float() if in_fp32 else matrix, *arguments, **keywords)
+                result = iterate(_held_in_fp32(matrix) if in_fp32 else matrix, *arguments, **keywords)
                 self.pending.newton_schulz_dtype = result.dtype
                 return result
 
@@ -59,3 +59,10 @@ class Recorder:
                 for tensor in group["params"]:
                     if tensor in self._masters and not group.get("use_muon"):
                         self.pending.gradients += self.capture.gradients(self._masters[tensor], scale)
+
+
+def _held_in_fp32(matrix: torch.Tensor) -> torch.Tensor:
+    """Old releases do not ask the accelerator for a type: they call `bfloat16()` on what they are given."""
+    held: Any = matrix.detach().float()
+    held.bfloat16 = held.detach().float
+    return held

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness.engine import internals
+from harness.engine import internals, older_releases
 from harness.engine.config import engine_config
 from harness.engine.ops import uses_native_kernels
 from harness.engine.optimizer_setup import set_up_optimizer
@@ -25,6 +25,7 @@ class RankRun:
         self.task, self.paths, self.rank, self.device = task, paths, rank, device
         self.scenario, self.index = task.scenario, paths.phase
         self.phase = self.scenario.phases[self.index]
+        older_releases.require_features(self.scenario, self.phase)
         self.start = self.scenario.steps_before(self.index)
         is_last = self.index + 1 == len(self.scenario.phases)
         self.save_step = None if is_last else self.start + self.phase.steps
@@ -91,5 +92,6 @@ class RankRun:
 
             config = engine_config(self.scenario, self.index, 1, None)
             stack.enter_context(under_test("zero.Init"))
-            stack.enter_context(deepspeed.zero.Init(config_dict_or_path=config, dtype=self.task.dtype))
+            # The config gives the dtype. As an argument, older releases ignore it on a processor without fp16.
+            stack.enter_context(deepspeed.zero.Init(config_dict_or_path=config))
         return stack
