@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.errors import StateMismatch
+from harness.errors import InputError, StateMismatch
 
 if TYPE_CHECKING:
     from harness.results import Comparison, Report
@@ -17,17 +17,26 @@ if TYPE_CHECKING:
 _DIFFERENCES_SHOWN = 20
 
 
-def run(*scenarios: Source | list[Source], fixes: str | Iterable[str] | None = None, jobs: int = 1) -> Report:
+def run(
+    *scenarios: Source | list[Source],
+    fixes: str | Iterable[str] | None = None,
+    jobs: int = 1,
+    device: str = "auto",
+    strict: bool = False,
+) -> Report:
     """Runs scenario files, folders of them, or mappings with a file's keys; with none, the smoke set.
 
-    A scenario that fails raises nothing: look at the report's `passed`. `fixes` replaces each scenario's own.
+    A scenario that fails raises nothing: look at the report's `passed`. `fixes` replaces each scenario's own. `device`
+    is "auto", "cpu" or "cuda". A case that needs more GPUs than there are is skipped, or with `strict` is an error.
     """
     from harness.runner.session import Session
     from harness.runner.suite import gather_cases, run_cases
 
+    if jobs < 1:
+        raise InputError(f"jobs must be at least 1, not {jobs}")
     sources = [source for given in scenarios for source in (given if isinstance(given, list) else [given])]
     cases = gather_cases(sources, fixes) if sources or not scenarios else []
-    with Session() as session:
+    with Session(device=device, strict=strict) as session:
         report = run_cases(cases, session, jobs)
     if report.interrupted:
         raise KeyboardInterrupt

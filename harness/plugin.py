@@ -13,9 +13,11 @@ from typing import Any
 import pytest
 
 from harness.errors import RoundtripError, ScenarioError
+from harness.launch.devices import DEVICES
 from harness.report import text
 from harness.results import Result
 from harness.runner.session import Session
+from harness.runner.sharding import Shard
 from harness.scenario.cases import Case, is_scenario_file, load_file
 from harness.scenario.schema import parse_fixes
 
@@ -33,16 +35,33 @@ _MARKERS = {
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("optim-roundtrip")
     group.addoption("--fixes", metavar="all|none|A,B", help="the fixes to apply, in place of each scenario's own")
+    group.addoption(
+        "--device", choices=DEVICES, default="auto", help="where scenarios train; auto is cuda with two GPUs or more"
+    )
+    group.addoption(
+        "--strict-device", action="store_true", help="fail a scenario that needs more GPUs than there are, not skip it"
+    )
+    group.addoption("--shard", metavar="I/N", help="run only part I of the selected tests, split into N parts")
     parser.addini("roundtrip_folders", "names of the folders that hold scenarios", type="args", default=["scenarios"])
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for name, meaning in _MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
-    try:
-        parse_fixes(config.getoption("fixes"))
-    except ValueError as error:
-        raise pytest.UsageError(f"--fixes: {error}") from None
+    for option, parse in (("--fixes", parse_fixes), ("--shard", Shard.parse)):
+        try:
+            if (given := config.getoption(option)) is not None:
+                parse(given)
+        except ValueError as error:
+            raise pytest.UsageError(f"{option}: {error}") from None
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m, so that the parts are even
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if shard := config.getoption("--shard"):
+        own = Shard.parse(shard).pick(items, lambda item: item.nodeid)
+        config.hook.pytest_deselected(items=list(set(items) - set(own)))
+        items[:] = own
 
 
 def pytest_unconfigure(config: pytest.Config) -> None:
@@ -62,7 +81,9 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> ScenarioFi
 def _session(config: pytest.Config) -> Session:
     """One fork server for each pytest process, started by the first scenario that runs."""
     if _SESSION not in config.stash:
-        config.stash[_SESSION] = Session()
+        config.stash[_SESSION] = Session(
+            device=config.getoption("--device"), strict=config.getoption("--strict-device")
+        )
     return config.stash[_SESSION]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from harness.launch.devices import DEVICES
 from harness.report.files import check_writable
 
 
@@ -19,6 +20,12 @@ OUTPUT_FILE: dict[str, Any] = {"type": PATH, "callback": _writable, "metavar": "
 
 json_file = click.option("--json", "json_file", help="Also write the result as JSON.", **OUTPUT_FILE)
 fixes = click.option("--fixes", metavar="all|none|A,B", help="The fixes to apply, in place of each scenario's own.")
+device = click.option(
+    "--device",
+    type=click.Choice(DEVICES, case_sensitive=False),
+    default="auto",
+    help="Where the ranks train. auto, the default, is cuda if torch sees two GPUs or more.",
+)
 strict = click.option(
     "--no-strict",
     "--no_strict",

@@ -7,19 +7,28 @@ from pathlib import Path
 import click
 
 from harness.cli import options
+from harness.errors import HarnessError
+from harness.launch.launcher import Launcher
 from harness.report.files import write_json, write_text
 from harness.report.terminal import Terminal
+from harness.results import Report
 from harness.runner.session import Session
+from harness.runner.sharding import Shard
 from harness.runner.suite import gather_cases, run_cases
+from harness.runner.torchrun import is_under_torchrun, take_part
 
 
 @click.command("run")
 @click.argument("paths", nargs=-1, type=options.PATH)
 @options.fixes
 @click.option("--case", "names", multiple=True, metavar="NAME", help="Run only the case of this name. May be repeated.")
+@click.option("--shard", type=Shard.parse, metavar="I/N", help="Run only part I of the cases, split into N parts.")
 @click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, help="How many cases to run at once.")
+@options.device
+@click.option("--strict", is_flag=True, help="Fail a case that needs more GPUs or slots than there are, not skip it.")
 @options.json_file
 @click.option("--html", "html_file", help="Also write the result as a web page.", **options.OUTPUT_FILE)
+@click.option("--summary", "summary_file", help="Also append the result as Markdown.", **options.OUTPUT_FILE)
 @click.option(
     "--work", type=options.PATH, metavar="FOLDER", help="Where checkpoints go. By default the temporary folder."
 )
@@ -27,20 +36,52 @@ def command(
     paths: tuple[Path, ...],
     fixes: str | None,
     names: tuple[str, ...],
+    shard: Shard | None,
     jobs: int,
+    device: str,
+    strict: bool,
     json_file: Path | None,
     html_file: Path | None,
+    summary_file: Path | None,
     work: Path | None,
 ) -> int:
-    """Run scenario files and folders, or the smoke set."""
-    cases = gather_cases(paths, fixes, names)
-    with Session(work=work) as session, Terminal() as terminal:
-        report = run_cases(cases, session, jobs, terminal)
-    terminal.summary(report)
+    """Run scenario files and folders, or the smoke set.
+
+    Under torchrun, the ranks of each phase are spread over its nodes.
+    """
+
+    def run_suite(launcher: Launcher | None = None) -> int:
+        cases = gather_cases(paths, fixes, names)
+        if shard:
+            cases = shard.pick(cases, lambda case: f"{case.name} {case.document.path}")
+        with Session(work=work, device=device, strict=strict, launcher=launcher) as session, Terminal() as terminal:
+            report = run_cases(cases, session, jobs, terminal)
+        try:
+            terminal.summary(report)
+        finally:  # a closed pipe must not cost the files
+            _write_files(report, json_file, html_file, summary_file)
+        return report.exit_status
+
+    return take_part(device, work, run_suite) if is_under_torchrun() else run_suite()
+
+
+def _write_files(report: Report, json_file: Path | None, html_file: Path | None, summary_file: Path | None) -> None:
     if json_file:
         write_json(json_file, report.to_json())
     if html_file:
-        from harness.report.html import render
+        from harness.report import html
 
-        write_text(html_file, render(report))
-    return report.exit_status
+        write_text(html_file, html.render(report))
+    if summary_file:
+        from harness.report import markdown
+
+        _append(summary_file, markdown.render(report) + "\n")
+
+
+def _append(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+    except OSError as error:
+        raise HarnessError(f"{path}: cannot be written: {error.strerror}") from None

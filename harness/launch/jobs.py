@@ -19,6 +19,7 @@ class Job:
     ranks: int = 1
     preload: tuple[str, ...] = ()  # slow imports, for the fork server to do once
     environment: dict[str, str] = field(default_factory=dict)
+    uses_device: bool = True  # if not, it runs on this machine's CPU wherever the ranks train
 
     @property
     def file(self) -> Path:

@@ -94,6 +94,7 @@ class CaseRun:
             ranks,
             slow_imports(self.scenario),
             self.environment,
+            uses_device=name == "train",
         )
         outcome = self.launcher.run(job, lambda stage: self.on_stage(f"phase {paths.phase}, {stage}"))
         if outcome.crash:
@@ -113,7 +114,8 @@ class CaseRun:
             "converted": self.converted,
         }
         timeout = max(self.scenario.timeout, 60) * len(self.scenario.phases) * _CHECKING_TIME
-        outcome = self.launcher.run(Job("check", "harness.runner.checks:run_checks", arguments, self.work, timeout))
+        job = Job("check", "harness.runner.checks:run_checks", arguments, self.work, timeout, uses_device=False)
+        outcome = self.launcher.run(job)
         if outcome.crash:
             outcome.crash.rank = None
             self.result.crash = self.result.crash or outcome.crash

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError, ScenarioError
+from harness.launch.devices import may_have_gpus
 from harness.launch.jobs import Job
 from harness.launch.launcher import Launcher
 from harness.results import Crash, Result
@@ -28,9 +29,20 @@ _COMPILE_SECONDS = 3600
 
 
 class Session:
-    def __init__(self, *, work: Path | None = None, keep_failed: bool = True, find_cures: bool = True) -> None:
-        self.work, self.keep_failed, self.find_cures = work, keep_failed, find_cures
-        self.launcher = Launcher()
+    """A case with more ranks than there are GPUs or slots is skipped; with `strict` it is an error."""
+
+    def __init__(
+        self,
+        *,
+        work: Path | None = None,
+        keep_failed: bool = True,
+        find_cures: bool = True,
+        device: str = "cpu",
+        strict: bool = False,
+        launcher: Launcher | None = None,
+    ) -> None:
+        self.work, self.keep_failed, self.find_cures, self.strict = work, keep_failed, find_cures, strict
+        self.launcher = launcher or Launcher(device)
         self.environment: dict[str, Any] = {}
 
     def __enter__(self) -> Session:
@@ -44,6 +56,7 @@ class Session:
 
     def prepare(self, cases: list[Case], on_stage: Callable[[str], None] = lambda _: None) -> None:
         """Raises ScenarioError for a case that cannot run, and compiles what the others need. Starts no rank."""
+        cases = [case for case in cases if not self._shortage(case)]
         for case in cases:
             _require_extras(case)
         errors = []
@@ -65,6 +78,8 @@ class Session:
 
     def run(self, case: Case, on_stage: Callable[[str], None] = lambda _: None) -> Result:
         """Runs a case that has been prepared."""
+        if shortage := self._shortage(case):
+            return replace(blank_result(case), verdict="error" if self.strict else "skipped", reason=shortage)
         started = time.monotonic()
         result = self._attempt(case, on_stage, self.keep_failed)
 
@@ -78,6 +93,9 @@ class Session:
             result.cure = find_cure(case.scenario, passes_with)
         result.seconds = time.monotonic() - started
         return result
+
+    def _shortage(self, case: Case) -> str | None:
+        return self.launcher.shortage(max(phase.ranks for phase in case.scenario.phases))
 
     def _attempt(self, case: Case, on_stage: Callable[[str], None], keep: bool) -> Result:
         result, work = blank_result(case), None
@@ -96,7 +114,7 @@ class Session:
             elif work:
                 shutil.rmtree(work, ignore_errors=True)
         if is_bad:
-            result.replay = _replay_command(case, result.kept)
+            result.replay = _replay_command(case, result.kept, self.launcher.device)
         return result
 
     def _new_folder(self, name: str) -> Path:
@@ -133,9 +151,10 @@ def _require_extras(case: Case) -> None:
         )
 
 
-def _replay_command(case: Case, kept: str | None) -> str | None:
+def _replay_command(case: Case, kept: str | None, device: str) -> str | None:
+    run = ["roundtrip", "run", *["--device", device] * (device == "cuda" or may_have_gpus())]
     if not case.document.path.is_file():
-        return kept and shlex.join(["roundtrip", "run", str(Path(kept, "scenario.yaml"))])
+        return kept and shlex.join([*run, str(Path(kept, "scenario.yaml"))])
     fixes = case.scenario.fixes
-    words = ["roundtrip", "run", str(case.document.path), *["--case", case.name] * bool(case.labels)]
+    words = [*run, str(case.document.path), *["--case", case.name] * bool(case.labels)]
     return shlex.join([*words, "--fixes", "all" if fixes == parse_fixes("all") else ",".join(fixes) or "none"])
