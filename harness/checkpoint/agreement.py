@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness.checkpoint.contents import STAMP
+from harness.checkpoint.folders import ranks_in
 from harness.checkpoint.holdings import Holdings
+from harness.checkpoint.integrity import saved_name
 from harness.checkpoint.model_file import module_weights
 from harness.checkpoint.partitioned import Shards, inner_state
 from harness.errors import CheckpointError
@@ -21,6 +22,10 @@ _IF_DELIBERATE = "If that is deliberate, pass --no-strict"
 
 def check_files(models: Shards, shards: Shards) -> None:
     """`shards` are whole optimizer files."""
+    for file, _ in models + shards:
+        name = saved_name(file)
+        if ranks_in(name) not in (None, ranks_in(file.name)):
+            raise CheckpointError(f"{file}: it was saved as {name}, so it holds another rank's state")
     _same(models + shards, "DeepSpeed config", lambda content: content.get("ds_config"))
     _same(models + shards, "DeepSpeed version", lambda content: content.get("ds_version"))
     _same(models, "step", lambda content: content["global_steps"])
@@ -54,6 +59,20 @@ def _same(files: Shards, what: str, read: Any) -> None:
             raise CheckpointError(f"{file}: its {what} and {other}'s disagree{shown}; they are not from one save")
 
 
+def check_shard_counts(shards: Shards) -> None:
+    """One TP rank's shards step together. While the learning rate is 0, only their counts tell steps apart."""
+    first: dict[Any, tuple[Any, Path]] = {}
+    for file, shard in shards:
+        for index, state in inner_state(shard)["state"].items():
+            if (count := state.get("step")) is not None and not getattr(count, "ndim", 0):
+                usual, other = first.setdefault(index, (plain(count), file))
+                if plain(count) != usual:
+                    raise CheckpointError(
+                        f"{file}: its optimizer has taken {plain(count):g} steps, and {other.name}'s {usual:g}; "
+                        "the shards are from different steps"
+                    )
+
+
 def check_weights(file: Path, model: dict[str, Any], holdings: Holdings) -> None:
     """Below ZeRO-3 the model file has the working weights, which are the shards' master weights, rounded."""
     for name, weight in module_weights(model).items():
@@ -71,11 +90,8 @@ def check_weights(file: Path, model: dict[str, Any], holdings: Holdings) -> None
 def check_step_counts(file: Path, model: dict[str, Any], holdings: Holdings) -> None:
     """At ZeRO-3 only the optimizer's own step count ties a shard that has no stamp to the model file."""
     applied = model["global_steps"] - model["skipped_steps"]
-    tag = re.fullmatch(r"global_step(\d+)", file.parent.name)
-    # A run that began in half precision at ZeRO-0 counts one step more.
-    allowed = (applied,) if tag and int(tag[1]) != model["global_steps"] else (applied, applied + 1)
     for (_, state), (value, shard_file) in holdings.scalars.items():
-        if state == "step" and plain(value) not in allowed:
+        if state == "step" and plain(value) != applied:
             raise CheckpointError(
                 f"{file}: it is from step {applied}, and the optimizer in {shard_file.name} has taken {plain(value):g} "
                 f"steps; the files are from different steps, or the optimizer was reset. {_IF_DELIBERATE}"

@@ -35,9 +35,12 @@ class Checkpoint:
     model_files: list[Path]  # one for each TP rank
     files: list[Path]
     groups: list[dict[str, Any]] = field(default_factory=list)  # each group's options
+    unread_options: list[tuple[int, str]] = field(default_factory=list)  # left out of `groups`, by group and name
     members: list[list[str]] = field(default_factory=list)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     entries: dict[Key, Callable[[], torch.Tensor | Scalar]] = field(default_factory=dict)  # each is read when called
+    # The entries that lie in mapped files as they are, as flat stretches that need not be joined to be written.
+    stretches: dict[Key, Callable[[], list[torch.Tensor]]] = field(default_factory=dict)
     loss_scaler: Any = None
     clip: float | None = None
 

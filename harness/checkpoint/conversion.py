@@ -6,15 +6,14 @@ import functools
 import math
 import os
 import shutil
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-import torch
-
 from harness.checkpoint import integrity, pickles, universal
 from harness.checkpoint.contents import Checkpoint
-from harness.checkpoint.destination import check_destination, flush, staged
+from harness.checkpoint.destination import check_destination, flush, link_or_copy, staged
 from harness.checkpoint.folders import model_file_name
 from harness.checkpoint.reading import default_workers, open_checkpoint
 from harness.errors import CheckpointError, HarnessError
@@ -22,6 +21,7 @@ from harness.state.snapshot import BUFFER, Key
 
 Progress = Callable[[str, int, int], None]  # the stage, the work done in it, and all of its work
 _Job = tuple[Callable[[], object], int]  # with a measure of its work
+_WORTH_A_JOB = 16 << 20  # bytes. The states of a smaller parameter are written together.
 
 
 def convert(
@@ -53,6 +53,9 @@ def convert(
             else HarnessError
         )
         raise fault(f"{output}: cannot be written: {error.strerror or error}. The input is intact") from None
+    for group, name in checkpoint.unread_options:
+        message = f"option {name!r} of group {group} is an object that cannot be read safely, and is left out"
+        warnings.warn(f"{output}: {message}; it will be as the resuming script sets it", RuntimeWarning, stacklevel=2)
     return output
 
 
@@ -62,11 +65,14 @@ def _writing_jobs(checkpoint: Checkpoint, folder: Path) -> list[_Job]:
         (functools.partial(_copy_model_file, file, tp_rank, folder), file.stat().st_size)
         for tp_rank, file in enumerate(checkpoint.model_files)
     ]
+    states: dict[str, list[Key]] = {}
     for key in checkpoint.entries:
         if key[1] != BUFFER:  # DeepSpeed reads buffers from the model file
-            jobs.append(
-                (functools.partial(_write_state, checkpoint, key, folder), 4 * math.prod(checkpoint.shapes[key[0]]))
-            )
+            states.setdefault(key[0], []).append(key)
+    for name, keys in states.items():
+        size = 4 * math.prod(checkpoint.shapes[name])
+        for batch in [[key] for key in keys] if size > _WORTH_A_JOB else [keys]:
+            jobs.append((functools.partial(_write_states, checkpoint, batch, folder), size * len(batch)))
     return jobs
 
 
@@ -74,23 +80,14 @@ def _copy_model_file(file: Path, tp_rank: int, folder: Path) -> None:
     """Byte for byte, which keeps the client's state unread. ZeRO-3 looks for it under a second name."""
     first, second = (folder / model_file_name(tp_rank, dp_rank) for dp_rank in (None, 0))
     shutil.copyfile(file, first)
-    try:
-        second.hardlink_to(first)
-    except OSError:
-        shutil.copyfile(file, second)
+    link_or_copy(first, second)
 
 
-def _write_state(checkpoint: Checkpoint, key: Key, folder: Path) -> None:
-    path = folder / universal.state_file(key)
-    path.parent.mkdir(exist_ok=True)
-    content = universal.file_content(key, checkpoint.entries[key]())
-    try:
-        torch.save(content, path)
-    except RuntimeError as error:
-        # torch reports a failed write without its cause. Writing again from Python raises the OSError.
-        with path.open("ab") as file:
-            file.write(bytes(1 << 20))
-        raise OSError(str(error).partition("\n")[0]) from error
+def _write_states(checkpoint: Checkpoint, keys: list[Key], folder: Path) -> None:
+    """`keys` are of one parameter."""
+    (folder / universal.state_file(keys[0])).parent.mkdir(exist_ok=True)
+    for key in keys:
+        universal.write_state(checkpoint, key, folder)
 
 
 def _run_all(stage: str, jobs: list[_Job], workers: int, progress: Progress | None) -> None:

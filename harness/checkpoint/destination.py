@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +16,11 @@ import filelock
 from harness.errors import CheckpointError
 
 _POINTER = "latest_universal"
+_LONGEST_NAME = 200  # bytes, of a name that a suffix still fits
 _CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2  # of Linux's renameat2
+_STATE = re.compile(r"zero/[^/]+/[^/]+\.pt")
+_FRAGMENT = re.compile(r"tmp/[^/]+/\d+/[^/]+\.\d+")  # what DeepSpeed's converter works in
+_OF_THE_WHOLE = re.compile(r"zero/optimizer_state\.pt|[^/]*mp_rank_\d+_model_states\.pt")
 
 
 def check_destination(source: Path, destination: Path) -> None:
@@ -22,16 +28,26 @@ def check_destination(source: Path, destination: Path) -> None:
     if outside.is_relative_to(inside) or inside.is_relative_to(outside):
         relation = "is" if inside == outside else "is inside" if outside.is_relative_to(inside) else "holds"
         raise CheckpointError(f"{destination}: the output {relation} the input, {source}; put it beside the input")
+    if destination.name in ("latest", _POINTER) or (destination.parent / _POINTER).is_dir():
+        raise CheckpointError(f"{destination}: 'latest' and {_POINTER!r} must be left to the files that name a folder")
     if outside.exists() and not outside.is_dir():
         raise CheckpointError(f"{destination}: this is a file; name a new folder")
-    entries = sorted(outside.iterdir()) if outside.exists() else []
-    was_converted = (outside / "zero").is_dir() or (outside / "tmp").is_dir()
-    for entry in entries:
-        if not was_converted or not (entry.name in ("zero", "tmp") or entry.name.endswith("_model_states.pt")):
-            raise CheckpointError(
-                f"{destination}: it holds {entry.name}, which is no part of a universal checkpoint and would be lost; "
-                "name a new folder"
-            )
+    if stranger := next(_strangers(outside), None):
+        raise CheckpointError(
+            f"{destination}: it holds {stranger}, which is no part of a universal checkpoint and would be lost; "
+            "name a new folder"
+        )
+
+
+def _strangers(folder: Path) -> Iterator[str]:
+    """The files that no conversion has put there, ours or DeepSpeed's, finished or not."""
+    files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    parameters = {file.removesuffix("/fp32.pt") for file in files if file.endswith("/fp32.pt")}
+    for file in files:
+        owner = file.rpartition("/")[0]
+        is_state = _STATE.fullmatch(file) and owner in parameters
+        if not (is_state or _FRAGMENT.fullmatch(file) or (parameters and _OF_THE_WHOLE.fullmatch(file))):
+            yield file
 
 
 @contextlib.contextmanager
@@ -39,31 +55,64 @@ def staged(destination: Path, durable: bool) -> Iterator[Path]:
     """An empty folder that takes the place of `destination` when the block ends well."""
     target = destination.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    staging, previous, lock = (target.with_name(f".{target.name}.{role}") for role in ("partial", "previous", "lock"))
-    pointer = Path(os.path.abspath(destination))  # noqa: PTH100  (a link is named by its own name)
+    staging, previous, discarded, lock = (
+        _hidden(target, role) for role in ("partial", "previous", "discarded", "lock")
+    )
+    named = Path(os.path.abspath(destination))  # noqa: PTH100  (a link is named by its own name)
     with _locked(lock, destination):
-        if previous.exists() and not target.exists():
-            previous.rename(target)  # an earlier conversion was killed between its two renames
-        _repoint(target.parent, previous.name, target.name)
-        for leftover in (staging, previous):
-            shutil.rmtree(leftover, ignore_errors=True)
         try:
+            _remove(staging, discarded)
+            if previous.exists() and not target.exists():  # an earlier conversion was killed between its two renames
+                _mirror(previous, staging, target)
+            _repoint(target.parent, previous.name, target.name)
+            _discard(previous, discarded)
             staging.mkdir()
             yield staging
-            if not target.exists():
-                staging.rename(target)
-            elif not _exchange(staging, target):
-                # Network file systems cannot exchange. The pointer follows the old output while it is out of the way.
-                target.rename(previous)
-                _repoint(target.parent, target.name, previous.name)
-                staging.rename(target)
-            if durable:
-                flush(target.parent)
-            _repoint(target.parent, previous.name, target.name)
-            _write_pointer(pointer.parent, pointer.name, durable)
-            shutil.rmtree(previous, ignore_errors=True)
+            with _pointing(named.parent, named.name, durable):
+                if not target.exists():
+                    staging.rename(target)
+                elif not _exchange(staging, target):
+                    # Network file systems cannot exchange. Meanwhile the pointer names a second copy of the old output.
+                    _mirror(target, discarded, previous)
+                    _repoint(target.parent, target.name, previous.name)
+                    target.rename(discarded)
+                    staging.rename(target)
+                    _repoint(target.parent, previous.name, target.name)
+                if durable:
+                    flush(target.parent)
+            _discard(previous, discarded)
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            _remove(staging, discarded)
+
+
+def link_or_copy(source: str | Path, name: str | Path) -> None:
+    try:
+        os.link(source, name)
+    except OSError:
+        shutil.copyfile(source, name)
+
+
+def _hidden(path: Path, role: str) -> Path:
+    name = os.fsencode(path.name)
+    return path.with_name(f".{path.name if len(name) <= _LONGEST_NAME else hashlib.sha256(name).hexdigest()}.{role}")
+
+
+def _mirror(folder: Path, draft: Path, name: Path) -> None:
+    shutil.copytree(folder, draft, copy_function=link_or_copy)
+    draft.rename(name)
+
+
+def _discard(folder: Path, under: Path) -> None:
+    """Under another name, so that a kill leaves no part of the folder under its own."""
+    if folder.exists():
+        _remove(under)
+        folder.rename(under)
+        _remove(under)
+
+
+def _remove(*folders: Path) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def flush(path: Path) -> None:
@@ -95,15 +144,19 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def _repoint(folder: Path, old: str, new: str) -> None:
     if (folder / _POINTER).is_file() and (folder / _POINTER).read_bytes().strip() == os.fsencode(old):
-        _write_pointer(folder, new, durable=False)
+        with _pointing(folder, new, durable=False, purpose="meanwhile"):
+            pass
 
 
-def _write_pointer(folder: Path, name: str, durable: bool) -> None:
-    draft = folder / f".{_POINTER}.{name}"
+@contextlib.contextmanager
+def _pointing(folder: Path, name: str, durable: bool, purpose: str = "next") -> Iterator[None]:
+    """Moves the pointer when the block ends well. It is written before, so that a full disk stops neither or both."""
+    draft = _hidden(folder / name, purpose)
     try:
         draft.write_bytes(os.fsencode(name))
         if durable:
             flush(draft)
+        yield
         draft.replace(folder / _POINTER)
     finally:
         draft.unlink(missing_ok=True)

@@ -36,6 +36,14 @@ def model_file_name(tp_rank: int, dp_rank: int | None) -> str:
     return f"{'' if dp_rank is None else f'zero_pp_rank_{dp_rank}_'}mp_rank_{tp_rank:02d}_model_states.pt"
 
 
+def ranks_in(name: str) -> tuple[int | None, int] | None:
+    """The DP and TP ranks in the name of a model file or a shard."""
+    if not (match := _MODEL.fullmatch(name) or _OPTIMIZER.fullmatch(name)):
+        return None
+    dp_rank, tp_rank = match.groups()[-2:]
+    return None if dp_rank is None else int(dp_rank), int(tp_rank)
+
+
 def other_layout(path: Path, kind: str) -> CheckpointError:
     return CheckpointError(f"{path}: this is {kind} checkpoint, which is not supported; use {STOCK_CONVERTER}")
 
@@ -57,15 +65,16 @@ def locate(path: str | os.PathLike[str]) -> Listing:
                 if not tag or "\0" in tag or not (folder / tag).is_dir():
                     raise CheckpointError(f"{pointer}: it names {tag[:200]!r}, and there is no such folder beside it")
                 return _list(folder / tag)
-        inside = [entry.name for entry in sorted(folder.iterdir()) if entry.is_dir() and _has_model_file(entry)]
+        inside = [entry.name for entry in sorted(folder.iterdir()) if _is_checkpoint(entry)]
     except OSError as error:
         raise CheckpointError(f"{error.filename or folder}: {error.strerror}") from None
     advice = f"; name one of the checkpoints in it: {', '.join(inside[-5:])}" if inside else ""
     raise CheckpointError(f"{folder}: there is no DeepSpeed checkpoint here, and no 'latest' file{advice}")
 
 
-def _has_model_file(folder: Path) -> bool:
-    return any(_MODEL.fullmatch(entry.name) for entry in folder.iterdir())
+def _is_checkpoint(path: Path) -> bool:
+    """A hidden one is a conversion that has not finished."""
+    return not path.name.startswith(".") and any(path.glob("*mp_rank_*_model_states.pt"))
 
 
 def _list(folder: Path) -> Listing:

@@ -57,12 +57,17 @@ class Holdings:
                 self.add_scalar((name, key), value, file)
 
     def flat(self, key: Key) -> torch.Tensor:
-        """One state of one parameter. Where ranks hold copies of it, they must agree."""
+        parts = self.stretches(key)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def stretches(self, key: Key) -> list[torch.Tensor]:
+        """One state of one parameter, end to end. Where ranks hold copies of it, they must agree."""
         size, spans = math.prod(self.shapes[key[0]]), self.spans[key]
         parts = [spans[0].values]
         for span in spans[1:]:
             if len(span.values) == len(parts[0]) == size:
-                if not same_bits(span.values.float(), parts[0].float()):
+                common = torch.promote_types(span.values.dtype, parts[0].dtype)
+                if not same_bits(span.values.to(common), parts[0].to(common)):
                     raise CheckpointError(
                         f"{span.file}: its copy of {key[1]!r} of {key[0]} differs from {spans[0].file.name}'s"
                     )
@@ -72,7 +77,7 @@ class Holdings:
             raise CheckpointError(
                 f"{spans[-1].file}: the shards hold {found} of the {size} elements of {key[1]!r} of {key[0]}"
             )
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return parts if len({part.dtype for part in parts}) == 1 else [torch.cat(parts)]
 
 
 def checked_state(state: dict[Any, Any], group: int, file: Path) -> dict[str, Any]:

@@ -66,6 +66,7 @@ def _optimizer_files(checkpoint: Checkpoint, listing: Listing, tp_rank: int) -> 
 def _holdings(zero: int, models: Shards, files: Shards, strict: bool) -> Holdings:
     model_file, model = models[0]
     shards = [(file, content["optimizer_state_dict"]) for file, content in files]
+    agreement.check_shard_counts(shards)
     if zero == 3:
         holdings = read_zero3(models, shards)
         if strict and not all(STAMP in shard for _, shard in shards):
@@ -84,7 +85,12 @@ def _holdings(zero: int, models: Shards, files: Shards, strict: bool) -> Holding
 
 
 def _gather(checkpoint: Checkpoint, by_tp_rank: list[Holdings]) -> None:
-    checkpoint.groups = [_options(group) for group in by_tp_rank[0].groups]
+    for index, group in enumerate(by_tp_rank[0].groups):
+        options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
+        # Objects of the user's own cannot be read safely, and the resuming script builds them again.
+        unread = [name for name, value in options.items() if pickles.holds_foreign(value)]
+        checkpoint.groups.append({name: value for name, value in options.items() if name not in unread})
+        checkpoint.unread_options += [(index, name) for name in unread]
     group_of = {name: group for holdings in by_tp_rank for name, group in holdings.group_of.items()}
     checkpoint.members = [
         [n for n, group in group_of.items() if group == index] for index in range(len(checkpoint.groups))
@@ -94,16 +100,13 @@ def _gather(checkpoint: Checkpoint, by_tp_rank: list[Holdings]) -> None:
         shard_map = find_map(checkpoint.header.get("universal_checkpoint_info"), name) if checkpoint.tp > 1 else None
         checkpoint.shapes[name] = shard_map.shape if shard_map else by_tp_rank[0].shapes[name]
         checkpoint.entries[key] = functools.partial(_whole, key, by_tp_rank, shard_map)
+        if shard_map is None:
+            checkpoint.stretches[key] = functools.partial(by_tp_rank[0].stretches, key)
     across_tp = Holdings([])
     for holdings in by_tp_rank:
         for key, (value, file) in holdings.scalars.items():
             across_tp.add_scalar(key, value, file)
     checkpoint.entries |= {key: _constant(value) for key, (value, _) in across_tp.scalars.items()}
-
-
-def _options(group: dict[str, Any]) -> dict[str, Any]:
-    """Without objects of the user's own: they cannot be read safely, and the resuming script builds them again."""
-    return {k: v for k, v in group.items() if k not in ("params", "param_names") and not pickles.holds_foreign(v)}
 
 
 def _constant(value: Any) -> Callable[[], Scalar]:

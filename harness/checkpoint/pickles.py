@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import collections
 import functools
+import io
 import pickle
 import threading
 import types
@@ -70,7 +71,6 @@ _ALLOWED = _DEEPSPEED | {
     "numpy.core.multiarray.scalar": _numpy_scalar,
     "numpy._core.multiarray.scalar": _numpy_scalar,
     "torch.Size": torch.Size,
-    "torch.Tensor": torch.Tensor,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, _type, arguments, _attributes: rebuild(*arguments),
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
@@ -83,7 +83,10 @@ _allow_list_lock = threading.Lock()  # torch keeps its allow-list in a global
 
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return _ALLOWED.get(f"{module}.{name}") or _stand_in(Foreign, module, name)
+        found = _ALLOWED.get(f"{module}.{name}") or _stand_in(Foreign, module, name)
+        # A pickle can set attributes on whatever it names, so it gets a wrapper of its own and not the real thing.
+        is_ours = isinstance(found, type) and issubclass(found, Plain | Foreign)
+        return functools.partial(found) if callable(found) and not is_ours else found
 
 
 class _NamingPickler(pickle._Pickler):
@@ -121,8 +124,9 @@ def load(path: Path) -> Any:
 def save(content: Any, path: Path) -> None:
     """Like `torch.save`, but each `Plain` is written as the DeepSpeed class that it stands for."""
     naming = types.SimpleNamespace(__name__="naming", Pickler=_NamingPickler)
-    with path.open("wb") as file:
-        torch.save(content, file, pickle_module=naming)
+    whole = io.BytesIO()  # torch hides the cause of a write that fails
+    torch.save(content, whole, pickle_module=naming)
+    path.write_bytes(whole.getbuffer())
 
 
 def holds_foreign(value: Any) -> bool:

@@ -18,7 +18,15 @@ def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True) -> Che
     listing = locate(path)
     try:
         return open_universal(listing) if listing.is_universal else open_native(listing, strict)
-    except (CheckpointError, LookupError, TypeError, ValueError, AttributeError) as error:
+    except (
+        CheckpointError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+    ) as error:
         # A flipped byte can show as any kind of nonsense, and the CRC names its real cause.
         for file in (*listing.models.values(), *listing.optimizers.values()):
             integrity.verify(file)

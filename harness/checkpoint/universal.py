@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from harness.checkpoint import pickles
+from harness.checkpoint import pickles, tensor_file
 from harness.checkpoint.contents import STAMP, Checkpoint, Scalar
 from harness.checkpoint.folders import Listing
 from harness.checkpoint.model_file import begin, module_weights, read_model_file
@@ -21,19 +23,23 @@ GLOBAL_FILE = Path("zero", "optimizer_state.pt")
 
 def state_file(key: Key) -> Path:
     name, state = key
-    if not name or "/" in name or name in (".", "..") or "\0" in name + state:
+    if not name or "/" in name or name in (".", "..", GLOBAL_FILE.name) or "\0" in name + state:
         raise CheckpointError(f"a parameter is named {name!r}, which cannot name a folder")
     return Path("zero", name, f"{MASTER if state == FROZEN else state}.pt")
 
 
-def file_content(key: Key, value: torch.Tensor | Scalar) -> Any:
-    if isinstance(value, Scalar):
-        return value.value.clone() if isinstance(value.value, torch.Tensor) else value.value
-    tensor = value.float() if key[1] == FROZEN and value.is_floating_point() and value.element_size() < 4 else value
-    if tensor.untyped_storage().nbytes() != tensor.nbytes:
-        # torch.save writes a view's whole storage. This one has the same memory and no more.
-        tensor = torch.from_numpy(tensor.reshape(-1).view(torch.uint8).numpy()).view(tensor.dtype).view(tensor.shape)
-    return {"param": tensor}
+def write_state(checkpoint: Checkpoint, key: Key, folder: Path) -> None:
+    path = folder / state_file(key)
+    value = checkpoint.stretches.get(key, checkpoint.entries[key])()
+    if not isinstance(value, Scalar):
+        parts = value if isinstance(value, list) else [value.reshape(-1)]
+        if key[1] == FROZEN and parts[0].is_floating_point() and parts[0].element_size() < 4:
+            parts = [part.float() for part in parts]
+        tensor_file.write(path, parts, checkpoint.shapes[key[0]], "param")
+    elif isinstance(value.value, torch.Tensor):
+        tensor_file.write(path, [value.value.detach().reshape(1)], (), None)
+    else:
+        pickles.save(value.value, path)
 
 
 def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -43,12 +49,19 @@ def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
     for name, state in checkpoint.entries:
         if state != BUFFER:
             states.setdefault(name, []).append(state)
-    steps = [{"step": file_content(key, read())} for key, read in checkpoint.entries.items() if key[1] == "step"]
+    steps = (checkpoint.read(key) for key in checkpoint.entries if key[1] == "step" and key not in checkpoint.stretches)
+    first = {0: {"step": copy.deepcopy(step)} for step in itertools.islice(steps, 1)}
     content = {
         "ds_version": checkpoint.header["ds_version"],
         "param_groups": groups,
-        "optimizer_state_dict": {"state": dict(enumerate(steps[:1])), "param_groups": groups},
-        STAMP: {"format": FORMAT, "groups": checkpoint.members, "states": states, "shapes": checkpoint.shapes},
+        "optimizer_state_dict": {"state": first, "param_groups": groups},
+        STAMP: {
+            "format": FORMAT,
+            "global_steps": checkpoint.header["global_steps"],
+            "groups": checkpoint.members,
+            "states": states,
+            "shapes": checkpoint.shapes,
+        },
     }
     if isinstance(checkpoint.loss_scaler, pickles.Plain):
         content |= {"loss_scaler": checkpoint.loss_scaler, "dynamic_loss_scale": checkpoint.loss_scaler.dynamic}  # type: ignore[attr-defined]
@@ -64,6 +77,11 @@ def open_universal(listing: Listing) -> Checkpoint:
         if saved[STAMP]["format"] > FORMAT:
             raise CheckpointError(
                 f"{listing.folder / GLOBAL_FILE}: it is of format {saved[STAMP]['format']}, from a later optim-roundtrip"
+            )
+        if saved[STAMP]["global_steps"] != checkpoint.header["global_steps"]:
+            raise CheckpointError(
+                f"{checkpoint.model_files[0]}: it is from step {checkpoint.header['global_steps']}, and "
+                f"{GLOBAL_FILE} from step {saved[STAMP]['global_steps']}"
             )
         checkpoint.members, checkpoint.shapes = saved[STAMP]["groups"], saved[STAMP]["shapes"]
         keys = [(name, state) for name, states in saved[STAMP]["states"].items() for state in states]

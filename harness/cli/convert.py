@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from pathlib import Path
 
 import click
@@ -18,12 +19,18 @@ from harness.report.text import printable
 @click.option("--input_folder", type=options.PATH, help="SRC, as DeepSpeed's converter spells it.")
 @click.option("--output_folder", type=options.PATH, help="DST, as DeepSpeed's converter spells it.")
 @click.option("-j", "--workers", "--num_merge_workers", type=click.IntRange(min=1), help="Threads. By default up to 8.")
+@click.option("--no-flush", is_flag=True, help="Do not wait for the disk. A power cut may then damage the output.")
 @options.strict
 # DeepSpeed's converter has these too. Nothing here extracts, keeps a temporary folder or needs injected state.
 @click.option("--num_extract_workers", type=int, hidden=True, expose_value=False)
 @click.option("--keep_temp_folder", "--inject_missing_state", is_flag=True, hidden=True, expose_value=False)
 def command(
-    paths: tuple[Path, ...], input_folder: Path | None, output_folder: Path | None, workers: int | None, strict: bool
+    paths: tuple[Path, ...],
+    input_folder: Path | None,
+    output_folder: Path | None,
+    workers: int | None,
+    no_flush: bool,
+    strict: bool,
 ) -> None:
     """Convert a checkpoint to a universal one.
 
@@ -48,5 +55,8 @@ def command(
                 logged.add(quarter)
                 click.echo(f"{stage} {done / max(total, 1):.0%}", err=True)
 
-        output = convert(*given, workers=workers, strict=strict, progress=show)
+        with warnings.catch_warnings(record=True) as caught:
+            output = convert(*given, workers=workers, strict=strict, durable=not no_flush, progress=show)
+    for warning in caught:
+        click.echo(printable(f"warning: {warning.message}"), err=True)
     click.echo(printable(f"wrote {output} in {time.monotonic() - started:.1f}s"))

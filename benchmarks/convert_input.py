@@ -1,0 +1,47 @@
+"""Real checkpoints for benchmarks/convert.py: AdamW on two ranks, over parameters shaped like GPT-2's."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import deepspeed
+import torch
+from torch import nn
+
+RANKS = 2
+SIZES = {"1M": (64, 12, 6000), "12M": (256, 12, 9000), "124M": (768, 12, 50257)}  # width, layers, vocabulary
+
+
+class _Tensor(nn.Module):
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(shape))
+
+    def forward(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss + self.weight.square().mean()
+
+
+def _model(width: int, layers: int, vocabulary: int) -> nn.Module:
+    matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    block = [*matrices, *((rows,) for rows, _ in matrices), *[(width,)] * 4]
+    shapes = [(vocabulary, width), (1024, width), *block * layers, (width,), (width,)]
+    return nn.Sequential(*(_Tensor(*shape) for shape in shapes))
+
+
+def save(rank: int, size: str, zero: int, folder: Path) -> None:
+    """One rank's part. The checkpoint is `folder`/step."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it is compiled
+    store = f"file://{folder / 'store'}"
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False, init_method=store, rank=rank, world_size=RANKS)
+    model = _model(*SIZES[size])
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_optimization": {"stage": zero, "reduce_bucket_size": 10_000_000},
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+    engine.backward(engine(torch.zeros(())))
+    engine.step()
+    engine.save_checkpoint(str(folder), tag="step")
+    torch.distributed.barrier()
