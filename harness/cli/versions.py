@@ -17,6 +17,7 @@ from harness.cli import options
 @options.fixes
 @click.option("--case", "names", multiple=True, metavar="NAME", help="Run only the case of this name. May be repeated.")
 @click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, help="How many cases to run at once.")
+@options.device
 @options.json_file
 def command(
     paths: tuple[Path, ...],
@@ -24,6 +25,7 @@ def command(
     fixes: str | None,
     names: tuple[str, ...],
     jobs: int,
+    device: str,
     json_file: Path | None,
 ) -> int:
     """Run scenarios on several DeepSpeed releases.
@@ -45,13 +47,15 @@ def command(
         for release, folder in folders.items():
             terminal.say(f"DeepSpeed {release}", "bold")
             try:
-                history.reports[release] = report = sweep.run_on(release, folder, history.cases, jobs, terminal)
+                history.reports[release] = report = sweep.run_on(release, folder, history.cases, jobs, device, terminal)
                 history.interrupted = report.interrupted
             except KeyboardInterrupt:
                 history.interrupted = True
             if history.interrupted:
                 break
-    table.show(history, terminal)
-    if json_file:
-        write_json(json_file, history.to_json())
+    try:
+        table.show(history, terminal)
+    finally:  # a closed pipe must not cost the file
+        if json_file:
+            write_json(json_file, history.to_json())
     return history.exit_status

@@ -39,10 +39,10 @@ class _Collector(Listener):
         self.listener.finished(case, result)
 
 
-def run_on(release: str, folder: Path, cases: list[Case], jobs: int, listener: Listener) -> Report:
+def run_on(release: str, folder: Path, cases: list[Case], jobs: int, device: str, listener: Listener) -> Report:
     """The report has one result for each case, in order. `folder` holds the release."""
     collector = _Collector(listener)
-    with _first_on_path(folder), Session(find_cures=False) as session:
+    with _first_on_path(folder), Session(find_cures=False, device=device) as session:
         unsupported = _verify(session, release, folder)
         reasons = [reason_to_skip(case.scenario, release, unsupported) for case in cases]
         chosen = [case for case, reason in zip(cases, reasons, strict=True) if not reason]
