@@ -109,13 +109,8 @@ class Campaign:
         if self.outcome.interrupted:
             return
         is_ours = result.verdict == "error"
-        found = (
-            {f"harness: {text}" for text in signatures(result) or [result.reason]} if is_ours else signatures(result)
-        if result.verdict not in ("failed", "error"):
-            found = set()
-        elif not found:
-            found = {result.reason}
-        )
+        kinds = signatures(result) or {result.reason} if is_ours or result.verdict == "failed" else set()
+        found = {f"harness: {kind}" if is_ours else kind for kind in kinds}
         with self._lock:
             outcome = self.outcome
             outcome.verdicts[result.verdict] += 1

@@ -28,6 +28,7 @@ def relevant_fixes(scenario: Scenario) -> list[str]:
         "uneven-shards": has_tp,
         "loss-scale-growth": scenario.precision == "fp16",
         "zero0-loss-scale": scenario.precision == "fp16" and any(phase.zero == 0 for phase in scenario.phases),
+        "zero0-scalar-clip": scenario.precision == "fp32" and any(phase.zero == 0 for phase in scenario.phases),
         "zero0-tp-norm": scenario.precision != "fp32" and any(p.tp > 1 and p.zero == 0 for p in scenario.phases),
     }
     return [name for name, matters in can_matter.items() if matters]

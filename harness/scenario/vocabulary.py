@@ -16,6 +16,7 @@ FIXES = (
     "uneven-shards",
     "loss-scale-growth",
     "zero0-loss-scale",
+    "zero0-scalar-clip",
     "zero0-tp-norm",
 )
 

@@ -1,0 +1,36 @@
+"""A model and an optimizer as a user would write them, for own-code.yaml."""
+
+import torch
+from torch import nn
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv1d(2, 5, 3), nn.BatchNorm1d(5), nn.Tanh(), nn.Dropout(0.5), nn.Flatten())
+        self.head = nn.Linear(30, 4)
+
+    def forward(self, signals, labels):
+        return nn.functional.cross_entropy(self.head(self.features(signals)), labels)
+
+
+def batch(step, size):
+    signals = torch.randn(size, 2, 8)
+    return signals, signals[:, 0, :4].argmax(1)
+
+
+class Smoothed(torch.optim.Optimizer):
+    """Its state has names that no converter knows, and a count that is a plain int."""
+
+    def __init__(self, params, lr=0.01, memory=0.8):
+        super().__init__(params, {"lr": lr, "memory": memory})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                state = self.state[weight]
+                state["visits"] = state.get("visits", 0) + 1
+                trend = state.setdefault("trend", torch.zeros_like(weight))
+                trend.lerp_(weight.grad, 1 - group["memory"])
+                weight.sub_(trend, alpha=group["lr"] / (1 - group["memory"] ** state["visits"]))

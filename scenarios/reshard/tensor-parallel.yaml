@@ -1,0 +1,12 @@
+description: Muon and AdamW move between TP degrees, with shards that are uneven (3 KV heads) or empty (1).
+model: {type: transformer, hidden: 18, layers: 1, heads: 6, kv_heads: 3, vocab: 13}
+optimizer:
+  - {params: "layers.*_proj.weight", type: muon, lr: 0.02}
+  - {type: adamw, lr: 1e-3}
+clip: 0.05
+phases:
+  - {zero: 2, dp: 2, tp: 2, steps: 2}
+  - {zero: 3, dp: 1, tp: 3, steps: 2}
+  - {zero: 0, dp: 1, tp: 2, steps: 2}
+matrix:
+  model.kv_heads: [3, 1]
