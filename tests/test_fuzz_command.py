@@ -4,6 +4,7 @@ import itertools
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -75,3 +76,10 @@ def test_a_seed_repeats_and_its_scenarios_reach_every_feature():
     assert drawn[:4] == list(itertools.islice(examples(0, max_ranks=4), 4))
     reached = [features(case_of(example)[0].scenario) for example in drawn]
     assert [name for name in reached[0] if not any(found[name] for found in reached)] == []
+
+
+def test_the_manuals_example_passes():
+    page = (Path(__file__).parent.parent / "docs" / "fuzzing.md").read_text()
+    names = {}
+    exec(page.partition("```python\n")[2].partition("```")[0], names)
+    names["test_my_move_keeps_any_layout"]()
