@@ -72,6 +72,5 @@ def _take_batch(draft: Draft) -> None:
             f"{', '.join(_BATCH_KEYS)} and gradient_accumulation_steps are all fixed, so DeepSpeed starts on one "
             "number of DP ranks only. Change one of them when you move."
         )
-    elif isinstance(sizes[_BATCH_KEYS[0]], int) and isinstance(sizes[_BATCH_KEYS[1]], int):
-        if draft.get("gradient_accumulation_steps") is None:
-            draft.put("gradient_accumulation_steps", "auto")  # DeepSpeed derives it from the two
+    elif None not in sizes.values() and draft.get("gradient_accumulation_steps") is None:
+        draft.put("gradient_accumulation_steps", "auto")  # DeepSpeed derives it from the two

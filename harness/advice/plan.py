@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from harness.scenario.vocabulary import MUON
 class Choices:
     """What a config does not say."""
 
-    start: Layout = field(default_factory=dict)
+    start: Layout | None = None
     target: Layout | None = None
     model: str | dict[str, Any] = "transformer"
     optimizer: list[str] | None = None
@@ -37,7 +37,7 @@ class Plan:
 def plan_check(config: Path, choices: Choices) -> Plan:
     draft = Draft(read_json(config))
     features.check_sections(draft)
-    phases = layouts.phases(draft, choices.start, choices.target)
+    phases = layouts.phases(draft, choices.start or {}, choices.target)
     model, matrices = small_model(choices.model, [phase["tp"] for phase in phases])
     if isinstance(choices.model, str):
         draft.substitute("model", None, f"a small {choices.model}", "--model sets it")

@@ -66,15 +66,20 @@ def _symptoms(result: Result, scenario: Scenario) -> list[str]:
     found = [_symptom(check, scenario) for check in result.failed_checks[:1]]
     if crash := result.crash:
         message = " ".join(crash.message.split())[:300]
-        doing = f" in {crash.stage}" if crash.stage else ""
-        place = "" if crash.phase is None else f"{_place(scenario, crash.phase)}, "
+        doing = f" ({crash.stage})" if crash.stage else ""
+        place = "" if crash.phase is None else f"at {scenario.phases[crash.phase]}, "
         found.append(f"{place}it {'hangs' if crash.kind == 'timeout' else 'stops'}{doing}: {message}")
     return [f"  - {line}" for line in found or [result.reason] * bool(result.reason)]
 
 
 def _symptom(check: Check, scenario: Scenario) -> str:
     example = "".join(f": {difference}" for difference in check.differences[:1])
-    return f"{_place(scenario, check.phase)}, silently, {_SYMPTOMS[check.name]}{example}"
+    place = (
+        f"in converting from {scenario.phases[check.phase]}"
+        if check.name == "convert"
+        else _place(scenario, check.phase)
+    )
+    return f"{place}, with no error, {_SYMPTOMS[check.name]}{example}"
 
 
 def _place(scenario: Scenario, phase: int) -> str:

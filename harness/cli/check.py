@@ -80,7 +80,7 @@ def command(config: Path, scenario_file: Path | None, dry_run: bool, json_file: 
     A small model trains with the config, restarts, and moves to another layout: first on stock DeepSpeed, then with
     the fixes. The exit status is 1 if stock DeepSpeed loses something.
     """
-    plan = plan_check(config, Choices(**chosen | {"start": chosen["start"] or {}}))
+    plan = plan_check(config, Choices(**chosen))
     for output in filter(None, (scenario_file, json_file)):
         if output.exists() and output.samefile(config):
             raise InputError(f"{output}: this would overwrite the config; name another file")

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from harness.errors import ScenarioError
@@ -17,7 +16,7 @@ from harness.scenario.problems import Problem, first_problem
 from harness.scenario.raw_config import check_agreement, resolve_raw_configs
 from harness.scenario.rules import check_rules
 from harness.scenario.schema import Scenario
-from harness.scenario.source import Document, KeyPath, read_yaml
+from harness.scenario.source import Document, KeyPath, dump_yaml, read_yaml
 from harness.scenario.vocabulary import FIXES, brief, suggestion
 
 _MAX_ERRORS = 20
@@ -124,7 +123,7 @@ def scenario_data(scenario: Scenario) -> dict[str, Any]:
 
 
 def to_yaml(scenario: Scenario) -> str:
-    return yaml.safe_dump(scenario_data(scenario), sort_keys=False, default_flow_style=None, width=116)
+    return dump_yaml(scenario_data(scenario))
 
 
 def _without_blanks(data: dict[str, Any]) -> dict[str, Any]:

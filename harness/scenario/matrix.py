@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.scenario.problems import Problem
-from harness.scenario.source import KeyPath
+from harness.scenario.source import MAX_DEPTH, KeyPath
 from harness.scenario.vocabulary import brief
 
 MAX_CASES = 2000
+MAX_TOTAL_VALUES = 1_000_000  # over all the cases of a file
 _LISTS_OF_ONE = ("optimizer", "phases", "expect")  # where one mapping may stand for a list of it
 
 
@@ -33,8 +34,12 @@ def expand(data: dict[str, Any]) -> Iterator[Variant]:
     for dotted, values in matrix.items():
         if not isinstance(values, list) or not values:
             raise Problem(("matrix", dotted), f"expected a list of at least one value, not {brief(values)}")
+        if dotted.count(".") >= MAX_DEPTH:
+            raise Problem(("matrix", dotted), f"the key is nested deeper than the limit of {MAX_DEPTH}")
     if (cases := math.prod(map(len, matrix.values()))) > MAX_CASES:
         raise Problem(("matrix",), f"the matrix has {cases} cases, and the limit is {MAX_CASES}")
+    if cases * (_size(base) + sum(_size(values) / len(values) for values in matrix.values())) > MAX_TOTAL_VALUES:
+        raise Problem(("matrix",), f"its {cases} cases hold more than {MAX_TOTAL_VALUES} values in all, the limit")
     names = dict(zip(matrix, _short_names(list(matrix)), strict=True))
     labels = {dotted: _labels(values) for dotted, values in matrix.items()}
     for choice in itertools.product(*(range(len(values)) for values in matrix.values())):
@@ -46,6 +51,11 @@ def expand(data: dict[str, Any]) -> Iterator[Variant]:
             keys = _assign(variant.data, dotted, copy.deepcopy(matrix[dotted][picks[dotted]]))
             variant.origins[keys] = ("matrix", dotted, picks[dotted])
         yield variant
+
+
+def _size(value: Any) -> int:
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + sum(map(_size, inside))
 
 
 def _assign(data: dict[str, Any], dotted: str, value: Any) -> KeyPath:

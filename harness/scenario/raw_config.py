@@ -21,6 +21,7 @@ from harness.scenario.vocabulary import brief
 
 # Keys of optimizer.params that choose a kernel and leave the mathematics alone.
 KERNEL_OPTIONS = ("torch_adam", "foreach", "fp32_optimizer_states")
+_SECTIONS = ("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "tensor_parallel", "checkpoint")
 
 
 def merged(base: RawConfig, over: RawConfig) -> RawConfig:
@@ -108,15 +109,7 @@ def _phase_values(config: RawConfig) -> Iterator[tuple[str, Any]]:
 def check_agreement(scenario: Scenario) -> None:
     for index, phase in enumerate(scenario.phases):
         for keys, config in ((("deepspeed",), scenario.deepspeed), (("phases", index, "deepspeed"), phase.deepspeed)):
-            for section in (
-                "zero_optimization",
-                "optimizer",
-                "scheduler",
-                "fp16",
-                "bf16",
-                "tensor_parallel",
-                "checkpoint",
-            ):
+            for section in _SECTIONS:
                 if not isinstance(config.get(section, {}), dict):
                     raise Problem((*keys, section), f"expected a mapping, not {brief(config[section])}")
         config = phase_config(scenario, index)
@@ -154,11 +147,26 @@ def _claims(scenario: Scenario, index: int, config: RawConfig) -> Iterator[tuple
             yield f"{section}.params", setting(config, f"{section}.params"), {}
     for option, value in setting(config, "scheduler.params", {}).items():
         yield f"scheduler.params.{option}", value, declared.get(option)
-    if name := setting(config, "optimizer.type"):
+    yield from _optimizer_claims(scenario, config)
+
+
+def _optimizer_claims(scenario: Scenario, config: RawConfig) -> Iterator[tuple[str, Any, Any]]:
+    name, options = str(setting(config, "optimizer.type", "")).lower(), dict(setting(config, "optimizer.params", {}))
+    is_decoupled = bool(options.pop("adam_w_mode", True)) or name == "adamw"
+    adams = [group for group in scenario.optimizer if group.type in ("Adam", "AdamW")]
+    if name:
         kind = vocabulary.MUON if scenario.uses_muon else "+".join({group.type: 0 for group in scenario.optimizer})
-        yield "optimizer.type", str(name).lower(), kind.lower()
-    for option, value in setting(config, "optimizer.params", {}).items():
-        if option not in KERNEL_OPTIONS:
-            users = [group for group in scenario.optimizer if option in vocabulary.OPTIMIZERS.get(group.type, ())]
-            for group in users or scenario.optimizer:
+        if not {name, kind.lower()} <= {"adam", "adamw"}:
+            yield "optimizer.type", name, kind.lower()
+        for group in adams:
+            if group.options.get("weight_decay", group.type == "AdamW"):  # without it the two are one
+                what = 'the Adam (type "Adam" is AdamW unless adam_w_mode is false)'
+                yield what, "AdamW" if is_decoupled else "Adam", group.type
+    for group in scenario.optimizer:
+        rate = "muon_lr" if group.is_muon else "adam_lr"
+        own = options | {"lr": options[rate]} if scenario.uses_muon and rate in options else options
+        for option, value in own.items():
+            takers = [other for other in scenario.optimizer if option in vocabulary.OPTIMIZERS.get(other.type, ())]
+            is_halfs_rate = scenario.uses_muon and option in ("muon_lr", "adam_lr")
+            if option not in KERNEL_OPTIONS and not is_halfs_rate and (group in takers or not takers):
                 yield f"optimizer.params.{option}", value, group.options.get(option)

@@ -21,6 +21,7 @@ _CHOICES = {
     "scale_mode": ("cycle", "iterations"),
     "anneal_strategy": ("cos", "linear"),
 }
+_MAX_ELEMENTS = 2_000_000_000  # a built-in model larger than this is a typing mistake
 _PAIRS = ("betas", "etas", "step_sizes")
 
 
@@ -38,6 +39,8 @@ def check_rules(scenario: Scenario) -> None:
         if not mark.isidentifier() or mark.startswith("_") or mark in ("skip", "skipif", "xfail", "parametrize"):
             raise Problem(("marks", index), f"{brief(mark)} cannot be a marker; use a plain word of your own")
     if (parameters := declared_parameters(scenario.model)) is not None:
+        if (elements := sum(math.prod(parameter.shape) for parameter in parameters)) > _MAX_ELEMENTS:
+            raise Problem(("model",), f"the model has {elements:,} elements, and the limit is {_MAX_ELEMENTS:,}")
         assign_groups(scenario, parameters)
         if isinstance(scenario.model, Tensors):
             matching(scenario.model.unused, parameters, ("model", "unused"))

@@ -7,7 +7,7 @@ import re
 from typing import Annotated, Any, Literal, get_args
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from harness.results import CheckName
 from harness.scenario import vocabulary
@@ -46,7 +46,9 @@ def _import_path(value: str) -> str:
     return value
 
 
-def _version_range(value: str) -> str:
+def _version_range(value: Any) -> str:
+    if not isinstance(value, str):  # as a number, 0.20 has become 0.2
+        raise ValueError(f"expected a range of versions in quotes, such as '==0.20.*', not {brief(value)}")
     spelled = f"=={value}" if value[:1].isdigit() else value
     try:
         SpecifierSet(spelled)
@@ -178,6 +180,15 @@ class Scheduler(_WithOptions):
 
     type: Annotated[str, _one_of("scheduler", *vocabulary.SCHEDULERS)]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_steps(cls, given: Any) -> Any:
+        """1e3 steps are 1000."""
+        if not isinstance(given, dict):
+            return given
+        counts = {key: value for key, value in given.items() if str(key).endswith("steps") and isinstance(value, float)}
+        return given | {key: int(value) for key, value in counts.items() if value.is_integer()}
+
     @property
     def is_deepspeeds(self) -> bool:
         return self.type in vocabulary.DEEPSPEED_SCHEDULERS
@@ -218,7 +229,7 @@ class Expectation(_Section):
     """A state that must be among the differences."""
     error: Annotated[Text, Field(min_length=1)] | None = None
     """Text that the crash's message must contain."""
-    versions: Annotated[Text, AfterValidator(_version_range)] | None = None
+    versions: Annotated[str, BeforeValidator(_version_range)] | None = None
     """The DeepSpeed releases that have the defect. On the others the case must pass."""
     unless: Annotated[str, _one_of("fix", *vocabulary.FIXES)] | None = None
     """The fix that cures the defect. With it on, the case must pass."""
@@ -256,7 +267,7 @@ class Scenario(_Section):
     batch: Count | None = None
     """The global batch. By default the smallest of at least 24 rows that fits every phase."""
     seed: Natural = 0
-    timeout: Annotated[Amount, Field(gt=0)] = 300.0
+    timeout: Annotated[float, Field(gt=0, le=1e6), BeforeValidator(_not_boolean)] = 300.0
     """Seconds for each phase."""
     overflow: Annotated[list[Count], BeforeValidator(_listed, json_schema_input_type=int | list[int])] = []
     """Steps, counted from 1 across phases, at which one rank's fp16 gradients overflow."""

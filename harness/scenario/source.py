@@ -28,7 +28,7 @@ _BOMS = (
 # What a copy from a web page or an old editor leaves behind, unseen.
 _INVISIBLE = {0xA0: " ", 0x202F: " ", 0x200B: None, 0xFEFF: None, 0x1A: None}
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,30}")
-_FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_FLOAT = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WORDS: dict[str, Any] = {"": None, "~": None, "null": None, ".inf": float("inf"), ".nan": float("nan")}
 _WORDS |= dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
@@ -71,7 +71,7 @@ def read_yaml(path: Path) -> Document:
 
 def parse_yaml(path: Path, text: str) -> Document:
     # YAML allows a tab between and after values, but PyYAML's scanner does not.
-    text = re.sub(r"(?m)^( *[^\s].*)$|^\s+?$", lambda match: (match[1] or "").replace("\t", " "), text)
+    text = re.sub(r"(?m)^( *[^\s].*|[ \t]+(#.*)?)$", lambda line: line[0].replace("\t", " "), text)
     try:
         roots = [node for node in yaml.compose_all(text, Loader=yaml.BaseLoader) if node.value != ""]
     except yaml.MarkedYAMLError as error:
@@ -88,6 +88,17 @@ def parse_yaml(path: Path, text: str) -> Document:
     builder = _Builder(path)
     builder.lines[()] = _line(roots[0])
     return Document(path, builder.build(roots[0], ()), builder.lines)
+
+
+def dump_yaml(data: Any) -> str:
+    """Text that `parse_yaml` reads back as `data`. PyYAML alone leaves the string "1e-3" bare."""
+
+    class Dumper(yaml.SafeDumper):
+        def represent_text(self, text: str) -> yaml.Node:
+            return self.represent_scalar("tag:yaml.org,2002:str", text, None if _plain_scalar(text) == text else '"')
+
+    Dumper.add_representer(str, Dumper.represent_text)
+    return yaml.dump(data, Dumper=Dumper, sort_keys=False, default_flow_style=None, width=116)
 
 
 def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> ScenarioError:
