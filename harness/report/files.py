@@ -13,10 +13,16 @@ from harness.results import json_safe
 
 def check_writable(path: Path) -> None:
     """Before a run, so that its results are not lost to a typing mistake."""
-    existing = next(folder for folder in path.absolute().parents if folder.exists())
-    if path.is_dir():
+    try:
+        is_folder, is_in_place = path.is_dir(), _is_written_in_place(path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
+    if is_folder:
         raise InputError(f"{path}: this is a folder; name a file")
-    if not existing.is_dir() or not os.access(path if path.exists() else existing, os.W_OK):
+    if path.exists() and not os.access(path, os.W_OK):
+        raise InputError(f"{path}: cannot be written, because it is read-only")
+    existing = next(folder for folder in path.absolute().parents if folder.exists())
+    if not is_in_place and not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"{path}: cannot be written, because {existing} is not a writable folder")
     if path.suffix.lower() in (".yaml", ".yml", ".py") and path.exists():
         raise InputError(f"{path}: a report would overwrite this file; name another")
@@ -26,11 +32,11 @@ def write_text(path: Path, content: str) -> None:
     """Whole or not at all."""
     data = content.encode(errors="backslashreplace")
     try:
-        if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
+        if _is_written_in_place(path):
             path.write_bytes(data)
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft = path.with_name(f".{path.name[:50]}.{os.getpid()}")
         try:
             draft.write_bytes(data)
             draft.replace(path)
@@ -42,3 +48,7 @@ def write_text(path: Path, content: str) -> None:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(json_safe(content), indent=1, allow_nan=False) + "\n")
+
+
+def _is_written_in_place(path: Path) -> bool:
+    return path.is_symlink() or (path.exists() and not path.is_file())  # such as /dev/stdout

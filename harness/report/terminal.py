@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import textwrap
 import threading
 import time
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.padding import Padding
 from rich.text import Text
 
-from harness.report import text
+from harness.report import overview, text
 from harness.results import Report, Result
 from harness.runner.suite import Listener
 from harness.scenario.cases import Case
 
 _STYLES = {"passed": "green", "failed": "bold red", "error": "bold magenta", "xfailed": "yellow", "skipped": "yellow"}
 _COMMANDS = ("replay: ", "logs and checkpoints: ")  # never wrapped, so that they can be copied
+_MOST_PROGRESS_ROWS = 8
 
 
 class Terminal(Listener):
     def __init__(self, console: Console | None = None) -> None:
         self.console = console or Console(highlight=False)
+        # CI jobs set FORCE_COLOR, which makes a log count as a terminal. It gets colours, and nothing redrawn.
+        self._is_screen = self.console.is_interactive and self.console.file.isatty()
         self.total = self.done = 0
         self.stages: dict[str, str] = {}
         self.started = time.monotonic()
@@ -29,12 +32,12 @@ class Terminal(Listener):
         self._live = Live(console=self.console, transient=True, refresh_per_second=4, get_renderable=self._progress)
 
     def __enter__(self) -> Terminal:
-        if self.console.is_terminal:
+        if self._is_screen:
             self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.console.is_terminal:
+        if self._is_screen:
             self._live.stop()
 
     def began(self, cases: list[Case]) -> None:
@@ -43,7 +46,7 @@ class Terminal(Listener):
     def stage(self, case: Case | None, stage: str) -> None:
         if case:
             self.stages.pop("", None)
-        elif stage.startswith("compiling") and not self.console.is_terminal:
+        elif stage.startswith("compiling") and not self._is_screen:
             self.say(stage, "dim")
         self.stages[case.name if case else ""] = stage
 
@@ -51,44 +54,67 @@ class Terminal(Listener):
         with self._lock:
             self.done += 1
             self.stages.pop(case.name, None)
-            line = Text.assemble((f"{result.verdict:<8}", _STYLES[result.verdict]), text.printable(result.name))
+            line = Text.assemble((f"{result.verdict:<8}", _STYLES[result.verdict]), text.one_line(result.name))
             self.console.print(line.append(f"  {result.seconds:.1f}s", "dim"), soft_wrap=True)
             if headline := text.headline(result):
-                self.say(headline[:300], "dim", indent=8)
+                self.say(text.one_line(headline, 300), "dim", indent=8)
             for warning in result.warnings:
                 self.say(f"note: {warning}", "yellow", indent=8)
 
     def summary(self, report: Report) -> None:
-        for result in report.results:
-            if result.verdict in ("failed", "error"):
-                self.say("")
-                self.say(f"{result.file}:{result.line}: {result.name}", _STYLES[result.verdict])
-                self.lines(text.failure_lines(result), indent=2)
-        elements = sum(check.elements for result in report.results for check in result.checks)
-        environment = report.environment
-        stack = f" on DeepSpeed {environment['deepspeed']} ({environment['device']})" if environment else ""
+        failures = overview.failures(report)
+        for result in failures:
+            self.say("")
+            self._verbatim(text.one_line(f"{result.file}:{result.line}: {result.name}"), _STYLES[result.verdict])
+            self.lines(text.failure_lines(result), indent=2)
         self.say("")
+        # The end of a long log is what gets read, so it repeats what needs doing.
+        for fixes, count in overview.cures(report) if len(failures) > 1 else []:
+            self.say(f"{text.one_line(fixes)} cures {count} of the {len(failures)} failures")
+        if noted := sum(result.verdict == "passed" and bool(result.warnings) for result in report.results):
+            self.say(f"{text.counted(noted, 'passing case')} with a note above, on what was not proved", "yellow")
+        if report.interrupted and self.total > len(report.results):
+            self.say(f"{self.total - len(report.results)} of {self.total} cases did not finish", "yellow")
+        stack = text.one_line(overview.stack(report))
         self.say(
-            f"{text.tally(report)} in {time.monotonic() - self.started:.1f}s; {elements:,} elements compared{stack}",
+            f"{text.tally(report)} in {time.monotonic() - self.started:.1f}s; "
+            f"{overview.elements(report):,} elements compared{f' on {stack}' * bool(stack)}",
             "bold green" if report.passed else "bold red",
         )
 
     def lines(self, lines: list[str], indent: int = 0) -> None:
         for line in lines:
-            if line.startswith(_COMMANDS):
-                self.console.print(Text(" " * indent + text.printable(line)), soft_wrap=True)
+            if isinstance(line, text.Quoted) or line.startswith(_COMMANDS):
+                self._verbatim(" " * indent + text.one_line(line))
             else:
                 own = len(line) - len(line.lstrip(" "))
                 self.say(line[own:], "bold" if line.startswith("cure: ") else "", indent + own)
 
     def say(self, line: str, style: str = "", indent: int = 0) -> None:
         """Wraps under its own indent on a screen. A log keeps one line, so that it can be searched."""
-        if self.console.is_terminal:
-            self.console.print(Padding(Text(text.printable(line), style), (0, 0, 0, indent), expand=False))
-        else:
-            self.console.print(Text(" " * indent + text.printable(line), style), soft_wrap=True)
+        rows = [" " * indent + row if row else "" for row in text.printable(line).split("\n")]
+        if self._is_screen:
+            rows = [part for row in rows for part in self._wrapped(row)]
+        self._verbatim("\n".join(rows), style)
+
+    def _wrapped(self, row: str) -> list[str]:
+        """Never inside a word: a path or a name that is broken cannot be clicked or copied."""
+        indent = len(row) - len(row.lstrip(" "))
+        hanging = " " * min(indent + 2, self.console.width // 2)
+        wrapper = textwrap.TextWrapper(
+            self.console.width, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False
+        )
+        parts = wrapper.wrap(row) or [""]
+        return [" " * indent + parts[0].lstrip(" "), *parts[1:]]  # textwrap drops the indent of an overlong word
+
+    def _verbatim(self, line: str, style: str = "") -> None:
+        self.console.print(Text(line, style), soft_wrap=True)
 
     def _progress(self) -> RenderableType:
-        rows = [f"{name}: {stage}" if name else stage for name, stage in list(self.stages.items())]
+        width, rows = self.console.width, []
+        for name, stage in list(self.stages.items())[:_MOST_PROGRESS_ROWS]:
+            # On a narrow screen the name gives way, because the stage is what changes.
+            room = max(width // 3, width - len(stage) - 2)
+            rows.append(f"{text.one_line(name, room)}: " * bool(name) + text.one_line(stage))
         rows.append(f"{self.done} of {self.total} done, {time.monotonic() - self.started:.0f}s")
-        return Group(*(Text(text.printable(row), "dim", no_wrap=True, overflow="ellipsis") for row in rows))
+        return Group(*(Text(row, "dim", no_wrap=True, overflow="ellipsis") for row in rows))

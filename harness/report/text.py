@@ -17,6 +17,10 @@ BLAME = {
 }
 
 
+class Quoted(str):
+    """A line of a traceback or a log, which wrapping would spoil."""
+
+
 def headline(result: Result) -> str:
     """One line on why the result is not a pass, or an empty one."""
     if result.verdict in ("xfailed", "skipped") or result.reason:
@@ -31,15 +35,23 @@ def failure_lines(result: Result) -> list[str]:
     for position, check in enumerate(result.failed_checks):
         lines += check_lines(check, result, _DIFFERENCES_SHOWN if position == 0 else 1)
     if crash := result.crash:
-        lines.append(f"{'crashed' if crash.blame == 'code under test' else 'the harness could not go on'} in {crash}")
+        what = "crashed" if crash.blame == "code under test" else "the harness could not go on"
+        lines.append(f"{what}: {crash}" if str(crash) == crash.message else f"{what} in {crash}")
         detail = without_colours(crash.detail or crash.log).splitlines()
         # A hang needs every rank's stack, and a fault of the harness its whole traceback.
         is_whole = crash.kind != "exception" or crash.blame == "harness"
-        lines += [f"  {line}" for line in (detail if is_whole else detail[-_TRACEBACK_LINES:])]
+        lines += [Quoted(f"  {line}") for line in (detail if is_whole else _last_frames(detail))]
     if result.cure:
         lines.append(f"cure: it passes with the fix{'es' * (len(result.cure) > 1)} {', '.join(result.cure)}")
     lines += [f"logs and checkpoints: {result.kept}"] * bool(result.kept)
     return lines + [f"replay: {result.replay}"] * bool(result.replay)
+
+
+def _last_frames(traceback: list[str]) -> list[str]:
+    """Its end, taken back to where a frame begins if that is near."""
+    start = max(0, len(traceback) - _TRACEBACK_LINES)
+    near = range(start, max(0, start - 3), -1)
+    return traceback[next((at for at in near if traceback[at].lstrip().startswith('File "')), start) :]
 
 
 def check_lines(check: Check, result: Result, shown: int = _DIFFERENCES_SHOWN) -> list[str]:

@@ -1,0 +1,47 @@
+"""Sorts results into a grid: a row for each scenario, a column for each ZeRO stage that a run starts at.
+
+A column for each whole layout would leave a nightly's grid hundreds of columns wide and nearly empty, so the rest of
+the layout labels a line inside the cell.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from harness.report.overview import VERDICTS
+from harness.results import Result
+
+_MATRIX_VALUES = re.compile(r"(?<=.)\[[^\[\]=]+=.*\]$")
+
+Numbered = tuple[int, Result]  # the number is the result's anchor on the page
+
+
+@dataclass
+class Row:
+    name: str
+    file: str
+    is_ambiguous: bool = False  # another file has a scenario of this name
+    cells: dict[str, dict[str, list[Numbered]]] = field(default_factory=dict)  # column -> rest of the layout -> cases
+    urgency: int = len(VERDICTS)
+
+    @property
+    def is_sound(self) -> bool:
+        return self.urgency > VERDICTS.index("skipped")
+
+
+def arrange(results: list[Result]) -> tuple[list[str], list[Row]]:
+    """The columns, and the rows with the most pressing first."""
+    rows: dict[tuple[str, str], Row] = {}
+    for number, result in enumerate(results):
+        name = _MATRIX_VALUES.sub("", result.name)
+        row = rows.setdefault((name, result.file), Row(name, result.file))
+        column, _, rest = " → ".join(result.layouts).partition(" ")
+        row.cells.setdefault(column, {}).setdefault(rest, []).append((number, result))
+        row.urgency = min(row.urgency, VERDICTS.index(result.verdict))
+    files = Counter(name for name, _ in rows)
+    for row in rows.values():
+        row.is_ambiguous = files[row.name] > 1
+    columns = sorted({column for row in rows.values() for column in row.cells})
+    return columns, sorted(rows.values(), key=lambda row: row.urgency)
