@@ -1,0 +1,77 @@
+"""`harness.snapshot` and `harness.assert_same_state` in a plain training loop."""
+
+import pytest
+import torch
+from plain_training import ADAMW, Model, config, initialize, on_ranks, train, weights
+
+import harness
+
+
+def around_a_resume(folder, stage, **keywords):
+    engines = [initialize(config(stage, ADAMW, bf16={"enabled": True}), Model(seed)) for seed in (0, 1)]
+    train(engines[0], 2)
+    engines[0].save_checkpoint(folder)
+    engines[1].load_checkpoint(folder, **keywords)
+    by_rank = [None, None]
+    torch.distributed.all_gather_object(by_rank, [harness.snapshot(engine) for engine in engines])
+    return by_rank
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_every_rank_sees_the_same_state_after_a_resume(session, tmp_path, stage):
+    (before, after), (_, after_on_rank_1) = on_ranks(session, around_a_resume, tmp_path, stage)
+    assert before["first.weight", "exp_avg_sq"].shape == (12, 7)
+    assert before["first.weight", "exp_avg_sq"].all()
+    harness.assert_same_state(before, after)
+    harness.assert_same_state(before, after_on_rank_1)
+
+
+def test_a_resume_without_the_optimizer_fails(session, tmp_path):
+    (before, after), _ = on_ranks(session, around_a_resume, tmp_path, 2, load_optimizer_states=False)
+    with pytest.raises(AssertionError, match=r"first\.weight.*exp_avg"):
+        harness.assert_same_state(before, after)
+
+
+def around_one_ulp(stage):
+    engine = initialize(config(stage, ADAMW))
+    train(engine, 2)
+    before = harness.snapshot(engine)
+    if engine.global_rank == 1:
+        (state,) = engine.optimizer.optimizer.state.values()
+        state["exp_avg_sq"].view(torch.int32)[0] += 1
+    return before, harness.snapshot(engine)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_one_ulp_on_one_rank_fails(session, stage):
+    with pytest.raises(harness.StateMismatch) as raised:
+        harness.assert_same_state(*on_ranks(session, around_one_ulp, stage))
+    _, difference = str(raised.value).splitlines()
+    assert "exp_avg_sq" in difference
+    assert "rank 1" in difference
+
+
+def watched_and_not(stage):
+    runs = []
+    for is_watched in (False, True):
+        engine = initialize(config(stage, clip=0.1))
+        for _ in range(3):
+            if is_watched:
+                for value in harness.snapshot(engine).values.values():
+                    if isinstance(value, torch.Tensor):
+                        value.zero_()  # it is a copy
+            train(engine)
+        runs.append((weights(engine), torch.get_rng_state(), harness.snapshot(engine)))
+    return runs
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_snapshot_does_not_change_the_run(session, stage):
+    (*alone, alone_state), (*watched, watched_state) = on_ranks(session, watched_and_not, stage)
+    assert all(map(torch.equal, alone, watched))
+    harness.assert_same_state(alone_state, watched_state)
+
+
+def test_what_is_no_engine_is_refused():
+    with pytest.raises(harness.RoundtripError, match="this is a Model"):
+        harness.snapshot(Model())
