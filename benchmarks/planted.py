@@ -51,10 +51,9 @@ def main(words: list[str]) -> int:
     for area in [*dict.fromkeys(fault.area for fault, _ in runs), "all"]:
         cells = [f"{caught[area, p]} / {planted[area, p]}" if planted[area, p] else "" for p in PRECISIONS]
         print(f"| {area} | {' | '.join(cells)} |")
+    distinct = len({fault.name for fault, _ in runs})
     passed = len(controls) - (len(problems) - misses)
-    print(
-        f"\n{len({fault.name for fault, _ in runs})} distinct faults. {passed} of {len(controls)} unplanted controls passed."
-    )
+    print(f"\n{distinct} distinct faults. {passed} of {len(controls)} unplanted controls passed.")
     return 1 if problems else 0
 
 

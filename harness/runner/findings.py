@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from harness.results import Check, Step
+from harness.runner.resolution import Resolution
 from harness.scenario.schema import Scenario
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ class Findings:
     steps: list[Step] = field(default_factory=list)
     split_by_zero: set[str] = field(default_factory=set)  # matrices that crossed a partition's edge in some phase
     split_by_tp: set[str] = field(default_factory=set)
+    resolution: Resolution = field(default_factory=Resolution)
 
     def note_layout(self, state: Snapshot) -> None:
         for (name, kind), regions in state.regions.items():
@@ -58,10 +60,10 @@ class Findings:
             found.append("no matrix crossed a partition's edge")
         if any(phase.tp > 1 for phase in scenario.phases) and not self.split_by_tp:
             found.append("TP split no matrix")
-        return found
+        return found + self.resolution.warnings(scenario)
 
     def unchecked(self, scenario: Scenario) -> str | None:
-        """A check that a whole run owes and that compared nothing."""
+        """A check that a whole run owes and that compared nothing, or could not have failed."""
         due = [("reference", phase) for phase in range(len(scenario.phases))]
         for index, phase in enumerate(scenario.phases[1:], 1):
             due += [("restore", index), ("continue", index), *[("convert", index - 1)] * (phase.resume == "universal")]
@@ -69,4 +71,4 @@ class Findings:
         missing = [f"{name} of phase {phase}" for name, phase in due if (name, phase) not in made]
         if len(self.steps) != scenario.steps_before(len(scenario.phases)):
             missing.append(f"the steps after step {len(self.steps)}")
-        return f"nothing was compared for {', '.join(missing)}" if missing else None
+        return f"nothing was compared for {', '.join(missing)}" if missing else self.resolution.blindness(scenario)
