@@ -3,7 +3,6 @@
 python benchmarks/convert.py [--sizes 12M,124M] [--stages 2,3] [--repeats 2] [--folder DIR]
 """
 
-# ruff: noqa: E402  (the environment is read when torch and DeepSpeed are imported)
 from __future__ import annotations
 
 import os

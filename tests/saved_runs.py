@@ -71,6 +71,7 @@ def refusal(source, **options):
 def command(monkeypatch, capsys):
     """Runs `roundtrip` in this process, and returns its exit status and all that it printed."""
     monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["roundtrip", *map(str, arguments)])

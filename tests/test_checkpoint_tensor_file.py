@@ -1,5 +1,6 @@
 """The writer of single tensors, against torch's reader and Python's zipfile."""
 
+import os
 import zipfile
 
 import pytest
@@ -25,6 +26,19 @@ def test_stretches_come_back_as_one_tensor(dtype, shape, tmp_path):
     with zipfile.ZipFile(file) as archive:
         assert archive.testzip() is None
     assert file.stat().st_size < tensor.nbytes + 1200
+
+
+def test_a_stretch_from_each_of_3000_ranks(tmp_path):
+    tensor = torch.rand(3000, 2)
+    tensor_file.write(tmp_path / "state.pt", list(tensor), (3000, 2), None)
+    assert torch.equal(torch.load(tmp_path / "state.pt", weights_only=True), tensor)
+
+
+def test_a_write_that_takes_only_some_bytes_is_continued(tmp_path, monkeypatch):
+    tensor = torch.rand(300)
+    monkeypatch.setattr(os, "writev", lambda descriptor, buffers: os.write(descriptor, b"".join(buffers)[:101]))
+    tensor_file.write(tmp_path / "state.pt", tensor.split(7), (300,), None)
+    assert torch.equal(torch.load(tmp_path / "state.pt", weights_only=True), tensor)
 
 
 def test_a_flip_far_into_a_large_record_fails_its_crc(tmp_path):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from saved_runs import MODEL, copy_of, live_state, refusal, rewrite, run_folder, saved, shard
+from saved_runs import MODEL, assert_holds, copy_of, live_state, refusal, rewrite, run_folder, saved, shard
 
 import harness
 from harness.checkpoint.reading import open_checkpoint
@@ -80,6 +80,14 @@ def test_zero0_without_names_is_refused_where_half_precision_weights_are_alike(t
     source = copy_of("zero0-awkward-bf16", tmp_path)
     rewrite(source / MODEL, lambda content: content["module"]["still.bias"].copy_(content["module"]["down.bias"]))
     assert "save it again after harness.fixes.apply()" in refusal(source)
+
+
+def test_a_parameter_frozen_in_mid_run_keeps_its_master_weights_at_zero3(tmp_path):
+    source = copy_of("zero3", tmp_path)
+    frozen = {"frozen_param_shapes": {"up.bias": torch.Size([8])}, "frozen_param_fragments": {"up.bias": torch.ones(4)}}
+    for file in source.glob("*model_states.pt"):
+        rewrite(file, lambda content: content.update(frozen))
+    assert_holds(harness.convert(source, tmp_path / "universal"), "zero3")
 
 
 def test_a_universal_checkpoint_is_not_converted_again(tmp_path):

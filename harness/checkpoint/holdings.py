@@ -35,7 +35,7 @@ class Holdings:
 
     def add_scalar(self, key: Key, value: Any, file: Path) -> None:
         first, first_file = self.scalars.setdefault(key, (value, file))
-        if plain(first) != plain(value):
+        if first is not value and plain(first) != plain(value):
             raise CheckpointError(
                 f"{file}: {key[1]!r} of {key[0]} is {plain(value)} here and {plain(first)} in {first_file.name}; "
                 "the shards are from different steps"

@@ -102,7 +102,7 @@ def read_zero3(models: Shards, shards: Shards) -> Holdings:
     for rank, (file, model) in enumerate(models):
         for name, shape in (model.get("frozen_param_shapes") or {}).items():
             length, real = _part(shape, rank, len(models))
-            if real:
+            if real and name not in holdings.group_of:  # one that was frozen later keeps its master weights
                 holdings.shapes[name] = tuple(shape)
                 holdings.add_span((name, FROZEN), rank * length, model["frozen_param_fragments"][name][:real], file)
     return holdings

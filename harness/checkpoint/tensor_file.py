@@ -8,76 +8,92 @@ from __future__ import annotations
 import functools
 import io
 import math
+import os
 import pickle
 import struct
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from zlib_ng.zlib_ng import crc32
 
-_CHUNK = 1 << 20  # still in the cache when it is written, after its CRC has read it
 _ALIGNMENT = 64  # of a tensor in its file, as torch has it
 _STORAGE = object()
 
 # The zip format. Sizes are always in their 64-bit form, so that small and huge tensors take the same path.
 _LOCAL = struct.Struct("<4s5H3L2H")
 _CENTRAL = struct.Struct("<4s6H3L5H2L")
-_CRC_OFFSET, _ZIP64, _SEE_EXTRA, _EPOCH = 14, 45, 0xFFFFFFFF, 0x21
+_ZIP64, _SEE_EXTRA, _EPOCH = 45, 0xFFFFFFFF, 0x21
+_MOST_BUFFERS = 1024  # that one system call takes
 
 
-def write(path: Path, parts: Sequence[torch.Tensor], shape: tuple[int, ...], key: str | None) -> None:
+def write(path: str | Path, parts: Sequence[torch.Tensor], shape: tuple[int, ...], key: str | None) -> None:
     """`parts` are flat, of one type, and lie end to end. The file holds `{key: tensor}`, or the bare tensor."""
-    records: dict[bytes, list[Any]] = {
-        b"state/data.pkl": [_description(parts[0].dtype, shape, key)],
-        b"state/byteorder": [sys.byteorder.encode()],
-        b"state/version": [b"3\n"],
-        b"state/data/0": [part.contiguous().view(torch.uint8).numpy().data for part in parts if len(part)],
-    }
-    with path.open("xb") as file:
-        directory = b"".join(_write_record(file, name, contents) for name, contents in records.items())
-        start, count = file.tell(), len(records)
-        file.write(directory)
-        file.write(struct.pack("<4sQ2H2L4Q", b"PK\6\6", 44, _ZIP64, _ZIP64, 0, 0, count, count, len(directory), start))
-        file.write(struct.pack("<4sLQL", b"PK\6\7", 0, start + len(directory), 1))
-        file.write(struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, count, count, len(directory), min(start, _SEE_EXTRA), 0))
+    opening, directory = _opening(parts[0].dtype, shape, key)
+    contents = [_bytes_of(part) for part in parts if part.numel()]
+    header, entry = _record(b"state/data/0", contents, len(opening))
+    end = len(opening) + len(header) + sum(map(len, contents))
+    _write_all(path, [opening + header, *contents, _ending(directory + entry, 4, end)])
 
 
-def _write_record(file: BinaryIO, name: bytes, contents: list[Any]) -> bytes:
-    """Returns the record's entry in the zip's directory."""
-    start, size = file.tell(), sum(map(len, contents))
-    sizes = struct.pack("<2H2Q", 1, 16, size, size)
-    padding = -(start + _LOCAL.size + len(name) + len(sizes) + 4) % _ALIGNMENT
-    extra = sizes + struct.pack("<2sH", b"FB", padding) + bytes(padding)
-    is_small = size <= _CHUNK
-    crc = functools.reduce(lambda crc, content: crc32(content, crc), contents, 0) if is_small else 0
-    fields = (_ZIP64, 0, 0, 0, _EPOCH)
-    file.write(_LOCAL.pack(b"PK\3\4", *fields, crc, _SEE_EXTRA, _SEE_EXTRA, len(name), len(extra)) + name + extra)
-    if is_small:
-        file.writelines(contents)
-    else:
-        crc = _write_in_chunks(file, contents)
-        file.seek(start + _CRC_OFFSET)
-        file.write(struct.pack("<L", crc))
-        file.seek(0, io.SEEK_END)
-    lengths = (_SEE_EXTRA, _SEE_EXTRA, len(name), len(sizes))
-    return _CENTRAL.pack(b"PK\1\2", _ZIP64, *fields, crc, *lengths, 0, 0, 0, 0, start) + name + sizes
+def _bytes_of(part: torch.Tensor) -> memoryview:
+    known_to_numpy = part if part.dtype == torch.float32 else part.contiguous().view(torch.uint8)
+    return known_to_numpy.contiguous().numpy().data.cast("B")
 
 
-def _write_in_chunks(file: BinaryIO, contents: Iterable[memoryview]) -> int:
-    crc = 0
-    for content in contents:
-        for offset in range(0, len(content), _CHUNK):
-            chunk = content[offset : offset + _CHUNK]
-            crc = crc32(chunk, crc)
-            file.write(chunk)
-    return crc
+def _write_all(path: str | Path, buffers: list[Any]) -> None:
+    """In one system call where it can: at each of them, the threads queue for the interpreter's lock."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        while buffers:
+            written = os.writev(descriptor, buffers[:_MOST_BUFFERS])
+            while buffers and written >= len(buffers[0]):
+                written -= len(buffers.pop(0))
+            if written:
+                buffers[0] = buffers[0][written:]
+    finally:
+        os.close(descriptor)
 
 
 @functools.lru_cache(maxsize=1024)
+def _opening(dtype: torch.dtype, shape: tuple[int, ...], key: str | None) -> tuple[bytes, bytes]:
+    """The three records before the elements, and their entries in the zip's directory."""
+    records = {b"data.pkl": _description(dtype, shape, key), b"byteorder": sys.byteorder.encode(), b"version": b"3\n"}
+    opening = directory = b""
+    for name, content in records.items():
+        header, entry = _record(b"state/" + name, [content], len(opening))
+        opening, directory = opening + header + content, directory + entry
+    return opening, directory
+
+
+def _record(name: bytes, contents: list[Any], start: int) -> tuple[bytes, bytes]:
+    """The header of a record at `start`, and its entry in the directory."""
+    size, crc = sum(map(len, contents)), 0
+    for content in contents:
+        crc = crc32(content, crc)
+    sizes = struct.pack("<2H2Q", 1, 16, size, size)
+    padding = -(start + _LOCAL.size + len(name) + len(sizes) + 4) % _ALIGNMENT
+    extra = sizes + struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    fields = (_ZIP64, 0, 0, 0, _EPOCH, crc, _SEE_EXTRA, _SEE_EXTRA, len(name))
+    return (
+        _LOCAL.pack(b"PK\3\4", *fields, len(extra)) + name + extra,
+        _CENTRAL.pack(b"PK\1\2", _ZIP64, *fields, len(sizes), 0, 0, 0, 0, start) + name + sizes,
+    )
+
+
+def _ending(directory: bytes, records: int, start: int) -> bytes:
+    counts = (0, 0, records, records, len(directory))
+    return (
+        directory
+        + struct.pack("<4sQ2H2L4Q", b"PK\6\6", 44, _ZIP64, _ZIP64, *counts, start)
+        + struct.pack("<4sLQL", b"PK\6\7", 0, start + len(directory), 1)
+        + struct.pack("<4s4H2LH", b"PK\5\6", *counts, min(start, _SEE_EXTRA), 0)
+    )
+
+
 def _description(dtype: torch.dtype, shape: tuple[int, ...], key: str | None) -> bytes:
     """The pickle of a contiguous tensor whose elements are in the record `data/0`."""
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 from pathlib import Path
@@ -21,15 +20,15 @@ FORMAT = 1
 GLOBAL_FILE = Path("zero", "optimizer_state.pt")
 
 
-def state_file(key: Key) -> Path:
+def state_file(key: Key) -> str:
     name, state = key
     if not name or "/" in name or name in (".", "..", GLOBAL_FILE.name) or "\0" in name + state:
         raise CheckpointError(f"a parameter is named {name!r}, which cannot name a folder")
-    return Path("zero", name, f"{MASTER if state == FROZEN else state}.pt")
+    return f"zero/{name}/{MASTER if state == FROZEN else state}.pt"
 
 
 def write_state(checkpoint: Checkpoint, key: Key, folder: Path) -> None:
-    path = folder / state_file(key)
+    path = f"{folder}/{state_file(key)}"  # as text: a Path takes as long to build as a small file to write
     value = checkpoint.stretches.get(key, checkpoint.entries[key])()
     if not isinstance(value, Scalar):
         parts = value if isinstance(value, list) else [value.reshape(-1)]
@@ -39,7 +38,7 @@ def write_state(checkpoint: Checkpoint, key: Key, folder: Path) -> None:
     elif isinstance(value.value, torch.Tensor):
         tensor_file.write(path, [value.value.detach().reshape(1)], (), None)
     else:
-        pickles.save(value.value, path)
+        pickles.save(value.value, Path(path))
 
 
 def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -50,7 +49,7 @@ def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
         if state != BUFFER:
             states.setdefault(name, []).append(state)
     steps = (checkpoint.read(key) for key in checkpoint.entries if key[1] == "step" and key not in checkpoint.stretches)
-    first = {0: {"step": copy.deepcopy(step)} for step in itertools.islice(steps, 1)}
+    first = dict(enumerate({"step": step} for step in itertools.islice(steps, 1)))
     content = {
         "ds_version": checkpoint.header["ds_version"],
         "param_groups": groups,
@@ -76,7 +75,7 @@ def open_universal(listing: Listing) -> Checkpoint:
     if STAMP in saved:
         if saved[STAMP]["format"] > FORMAT:
             raise CheckpointError(
-                f"{listing.folder / GLOBAL_FILE}: it is of format {saved[STAMP]['format']}, from a later optim-roundtrip"
+                f"{listing.folder / GLOBAL_FILE}: it is of format {saved[STAMP]['format']}, from a later release"
             )
         if saved[STAMP]["global_steps"] != checkpoint.header["global_steps"]:
             raise CheckpointError(

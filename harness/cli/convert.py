@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 import warnings
 from pathlib import Path
@@ -42,6 +43,7 @@ def command(
         raise click.UsageError("name two folders: the checkpoint, and where its conversion goes")
     from harness.checkpoint.conversion import convert
 
+    gc.freeze()  # or each collection, and the exit, walks through all of torch
     started, console = time.monotonic(), Console(stderr=True)
     columns = (TextColumn("{task.description:<9}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
