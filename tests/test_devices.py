@@ -10,13 +10,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
 import harness
 from harness.launch import devices
+from harness.launch.connection import Connection
 from harness.launch.devices import Gpu, find_gpus
 from harness.launch.jobs import Job
 from harness.launch.launcher import Launcher
 from harness.launch.leases import lease
+from harness.runner.session import Session
+from harness.runner.suite import gather_cases, run_cases
 
 GPUS = [Gpu("first", "5"), Gpu("second", "GPU-abc"), Gpu("third", "2")]
 SCENARIO = "optimizer: {type: adamw}\nphases: [{zero: 1, dp: 1}, {zero: 1, dp: 2}]\n"
@@ -121,6 +125,21 @@ def test_the_wait_for_gpus_is_not_part_of_the_deadline(launcher, tmp_path):
             time.sleep(timeout + 1)
             assert not future.done()
         assert future.result().value == ("5", "cuda", False)
+
+
+@pytest.mark.nightly
+def test_a_scenario_takes_the_cuda_route_with_the_cpu_at_its_end(launcher, monkeypatch):
+    """Leases and new interpreters for the ranks, and the warm server for the conversion and the checks."""
+    kinds = []
+
+    def on_the_cpu(device, is_warm):
+        kinds.append((device, is_warm))
+        return Connection("cpu", is_warm)
+
+    monkeypatch.setattr("harness.launch.launcher.Connection", on_the_cpu)
+    report = run_cases(gather_cases([yaml.safe_load(SCENARIO)]), Session(launcher=launcher))
+    assert report.passed
+    assert kinds == [("cuda", False), ("cpu", True)]
 
 
 def test_closing_ends_the_wait_for_gpus(launcher, tmp_path):

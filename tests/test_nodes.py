@@ -44,16 +44,21 @@ class Cluster:
         scenario = {"optimizer": {"type": "adamw", "lr": 0.01}, "phases": phases} | keys
         (self.folder / f"{name}.yaml").write_text(yaml.safe_dump(scenario))
 
-    def start(self, *slots, work=("shared", "shared")):
+    def start(self, *slots, work=("shared", "shared"), as_with_slurm=False):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
         for node, count in enumerate(slots):
-            torchrun = f"--nnodes {len(slots)} --node-rank {node} --nproc-per-node {count} --master-port {port}"
+            meeting = (
+                f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port} --rdzv-id test --local-addr 127.0.0.1"
+                if as_with_slurm
+                else f"--node-rank {node} --master-addr 127.0.0.1 --master-port {port}"
+            )
+            torchrun = f"-m torch.distributed.run --nnodes {len(slots)} --nproc-per-node {count} {meeting}"
             harness = f"-m harness run . --device cpu --work .{work[node]} --json report.json"
             with (self.folder / f"node{node}.log").open("w") as log:
                 process = subprocess.Popen(
-                    [sys.executable, *f"-m torch.distributed.run --master-addr 127.0.0.1 {torchrun} {harness}".split()],
+                    [sys.executable, *torchrun.split(), *harness.split()],
                     cwd=self.folder,
                     env=os.environ | {"NODE": str(node), "GLOO_SOCKET_IFNAME": "lo", "CLUSTER": str(self.folder)},
                     stdout=log,
@@ -175,6 +180,15 @@ def test_terminating_the_first_node_ends_the_second_and_keeps_finished_results(c
     assert 0 not in cluster.wait()
     assert {name: result["verdict"] for name, result in cluster.results().items()} == {"a-accelerate": "passed"}
     assert "exitcode  : 3 " in cluster.log(1)
+
+
+@pytest.mark.nightly
+def test_nodes_that_are_given_no_rank_find_one_another(cluster):
+    cluster.add("healthy", (2, 2), (3, 2))
+    cluster.start(1, 1, as_with_slurm=True)
+
+    assert cluster.wait() == [0, 0]
+    assert cluster.results()["healthy"]["verdict"] == "passed"
 
 
 def test_several_nodes_need_a_working_folder():

@@ -17,8 +17,10 @@ from harness.errors import HarnessError, ScenarioError
 from harness.launch.devices import may_have_gpus
 from harness.launch.jobs import Job
 from harness.launch.launcher import Launcher
+from harness.launch.supervision import SERVER_DIED
 from harness.results import Crash, Result
 from harness.runner.case_run import CaseRun, blank_result, slow_imports
+from harness.runner.company import Company
 from harness.runner.cures import find_cure
 from harness.scenario.cases import Case, to_yaml
 from harness.scenario.problems import Problem
@@ -44,6 +46,7 @@ class Session:
         self.work, self.keep_failed, self.find_cures, self.strict = work, keep_failed, find_cures, strict
         self.launcher = launcher or Launcher(device)
         self.environment: dict[str, Any] = {}
+        self._company = Company()
 
     def __enter__(self) -> Session:
         return self
@@ -81,12 +84,12 @@ class Session:
         if shortage := self._shortage(case):
             return replace(blank_result(case), verdict="error" if self.strict else "skipped", reason=shortage)
         started = time.monotonic()
-        result = self._attempt(case, on_stage, self.keep_failed)
+        result = self._outlast_the_server(case, on_stage, self.keep_failed)
 
         def passes_with(fixes: list[str]) -> bool:
             on_stage("looking for a fix that cures it")
             scenario = case.scenario.model_copy(update={"fixes": parse_fixes(fixes), "expect": []})
-            return self._attempt(replace(case, scenario=scenario), lambda _: None, keep=False).verdict == "passed"
+            return self._outlast_the_server(replace(case, scenario=scenario), lambda _: None, False).verdict == "passed"
 
         has_hung = result.crash is not None and result.crash.kind == "timeout"
         if self.find_cures and result.verdict == "failed" and (result.failed_checks or result.crash) and not has_hung:
@@ -96,6 +99,20 @@ class Session:
 
     def _shortage(self, case: Case) -> str | None:
         return self.launcher.shortage(max(phase.ranks for phase in case.scenario.phases))
+
+    def _outlast_the_server(self, case: Case, on_stage: Callable[[str], None], keep: bool) -> Result:
+        """A fork server that dies takes every running case with it, so each is then run again, one at a time."""
+        with self._company.together() as accompanied:
+            result = self._attempt(case, on_stage, keep)
+        has_lost_server = result.crash is not None and result.crash.message == SERVER_DIED
+        if not (has_lost_server and accompanied.is_set()) or self.launcher.is_closed:
+            return result
+        if result.kept:
+            shutil.rmtree(result.kept, ignore_errors=True)
+        with self._company.alone():
+            result = self._attempt(case, on_stage, keep)
+        result.warnings.append(f"this is a second attempt: {SERVER_DIED} while several cases ran")
+        return result
 
     def _attempt(self, case: Case, on_stage: Callable[[str], None], keep: bool) -> Result:
         result, work = blank_result(case), None
