@@ -68,7 +68,7 @@ def _run() -> int:
     except (click.Abort, KeyboardInterrupt):
         click.echo("interrupted", err=True)
     except SystemExit as error:
-        if not isinstance(error.__context__, BrokenPipeError):  # at which click and rich both exit with 1
+        if error.code != 1:  # commands return their status; click and rich exit with 1 at a closed pipe
             raise
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
