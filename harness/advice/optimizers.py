@@ -49,7 +49,7 @@ def groups(draft: Draft, chosen: list[str] | None, matrices: str) -> Groups:
         ]
         draft.substitute("optimizer", None, _described(found), "two groups, as Trainer makes; --optimizer sets it")
     else:
-        found = _configured(draft, name, matrices)
+        found = _configured(draft, name, matrices, bool(torch_adam))
     draft.take("optimizer")
     _choose_kernels(draft, found, bool(torch_adam), is_offloaded)
     return found
@@ -67,7 +67,7 @@ def _described(found: Groups) -> str:
     )
 
 
-def _configured(draft: Draft, given: Any, matrices: str) -> Groups:
+def _configured(draft: Draft, given: Any, matrices: str, torch_adam: bool) -> Groups:
     if canonical(str(given), _NO_REFERENCE):
         raise draft.error(
             "optimizer.type",
@@ -85,7 +85,7 @@ def _configured(draft: Draft, given: Any, matrices: str) -> Groups:
     if name == "Adam" and is_decoupled and options.get("weight_decay"):
         draft.warn('DeepSpeed runs type "Adam" as AdamW, with decoupled weight decay, unless adam_w_mode is false.')
     # DeepSpeed's kernels default to no weight decay, and torch's AdamW does not.
-    decay = {} if draft.document.data["optimizer"].get("params", {}).get("torch_adam") else {"weight_decay": 0.0}
+    decay = {} if torch_adam else {"weight_decay": 0.0}
     adam = {"type": "AdamW" if is_decoupled else "Adam"} | decay | _pick(options, _ADAM_OPTIONS)
     found, used = [adam], [*_ADAM_OPTIONS]
     if name == MUON:

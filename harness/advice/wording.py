@@ -45,14 +45,13 @@ def verdict_lines(advice: Advice) -> list[str]:
         return lines
     if stock.verdict != "failed":
         return ["No verdict: the harness could not judge this run.", *_symptoms(stock, scenario)]
-    lines = [f"{deepspeed} does not keep this run intact."]
+    has_trained = stock.steps or not stock.crash
+    lines = [f"{deepspeed} {'does not keep this run intact' if has_trained else 'cannot train with this config'}."]
     if not advice.cures:
-        outcome = {"passed": "it passes with all the fixes on", "failed": "no fix cures it. With all of them on:"}
-        lines += [
-            *_symptoms(stock, scenario),
-            outcome.get(fixed.verdict, "the fixes could not be judged:").capitalize(),
-        ]
-        return lines + _symptoms(fixed, scenario)
+        before, after = _symptoms(stock, scenario), _symptoms(fixed, scenario)
+        outcome = {"passed": "It passes with all the fixes on.", "failed": "No fix cures it."}
+        lines += [*before, outcome.get(fixed.verdict, "The fixes could not be judged.")]
+        return lines + ["With all of them on:", *after] * (after not in ([], before))
     from harness.fixes.registry import record  # imports torch
 
     for fix, result in advice.cures.items():

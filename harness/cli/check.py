@@ -73,8 +73,11 @@ def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
 )
 @click.option("--scenario", "scenario_file", help="Also write the scenario, to edit and keep.", **options.OUTPUT_FILE)
 @click.option("--dry-run", is_flag=True, help="Print the scenario and its substitutions, and run nothing.")
+@options.device
 @options.json_file
-def command(config: Path, scenario_file: Path | None, dry_run: bool, json_file: Path | None, **chosen: Any) -> int:
+def command(
+    config: Path, scenario_file: Path | None, dry_run: bool, device: str, json_file: Path | None, **chosen: Any
+) -> int:
     """Say whether a run with this DeepSpeed config survives a resume.
 
     A small model trains with the config, restarts, and moves to another layout: first on stock DeepSpeed, then with
@@ -92,7 +95,7 @@ def command(config: Path, scenario_file: Path | None, dry_run: bool, json_file: 
     if dry_run:
         click.echo(comments + to_yaml(plan.case.scenario), nl=False)
         return 0
-    with Session(keep_failed=False, find_cures=False) as session, Terminal() as terminal:
+    with Session(device=device, keep_failed=False, find_cures=False) as session, Terminal() as terminal:
         terminal.say(f"{config}: {wording.route(plan.case.scenario)}\n", "bold")
         terminal.began([plan.case])
         advice = try_plan(plan, session, terminal)
