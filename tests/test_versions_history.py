@@ -75,12 +75,11 @@ def test_a_mark_with_half_a_release_is_refused():
 
 
 def test_only_the_test_of_an_unsupported_fix_is_left_out():
-    def reason(release="0.19.2", **keys):
+    def reason(**keys):
         (case,) = case_of(SMALL | keys)
-        return reason_to_skip(case.scenario, release, {"universal": "it is too old"})
+        return reason_to_skip(case.scenario, "0.19.2", {"universal": "it is too old"})
 
-    expect = {"check": "restore", "unless": "universal", "versions": ">=0.19"}
-    assert reason(expect=expect) == "it tests the fix universal, and it is too old"
+    expect = {"check": "restore", "unless": "universal"}
+    assert reason(expect=expect) == "it tests a fix that does not apply: it is too old"
     assert reason(expect=expect, fixes="none") is None
-    assert reason("0.18.2", expect=expect) is None
     assert reason() is None

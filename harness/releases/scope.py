@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from harness.scenario.cases import Case
@@ -28,11 +27,6 @@ def reason_to_skip(scenario: Scenario, release: str, unsupported: dict[str, str]
         if version < named if mark[1] == "since" else version == named:
             return f"it is marked {mark[0]}"
     for expectation in scenario.expect:
-        cure = expectation.unless or ""
-        if (
-            cure in scenario.active_fixes
-            and cure in unsupported
-            and version in SpecifierSet(expectation.versions or "")
-        ):
-            return f"it tests the fix {cure}, and {unsupported[cure]}"
+        if expectation.unless in scenario.active_fixes and expectation.unless in unsupported:
+            return f"it tests a fix that does not apply: {unsupported[expectation.unless]}"
     return None
