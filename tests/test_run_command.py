@@ -94,7 +94,7 @@ def test_with_its_fix_the_case_passes_and_a_terminal_shows_progress(tmp_path):
     shown = b""
     with Command(tmp_path, *arguments, stdout=theirs, stderr=theirs, env={"TERM": "xterm"}) as command:
         os.close(theirs)
-        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:  # EIO is a terminal's end
+        with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:  # EIO is a terminal's end
             while more := terminal.read(4096):
                 shown += more
         assert command.status == 0

@@ -157,4 +157,7 @@ def _environment(device: str) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED_BY_MISTAKE)}
     # ninja lies beside the interpreter, even when its environment is not activated.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    return inherited | _COMMON | _BY_DEVICE[device] | {"DS_ACCELERATOR": device, "PATH": path}
+    # Huge pages make a fork cheaper, and spare a large tensor its page faults. A setting of the user's overrides it.
+    tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
+    own = {"DS_ACCELERATOR": device, "PATH": path, "GLIBC_TUNABLES": tunables}
+    return inherited | _COMMON | _BY_DEVICE[device] | own

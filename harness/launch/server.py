@@ -48,6 +48,7 @@ class Server:
                 for module in _WORKER_MODULES:
                     importlib.import_module(module)
                 pkgutil.resolve_name("harness.engine.platform:warm_up")()
+                pkgutil.resolve_name("harness.engine.rehearsal:rehearse")()
             except Exception as error:
                 traceback.print_exc()
                 message = f"torch and DeepSpeed cannot be imported: {type(error).__name__}: {error}"
