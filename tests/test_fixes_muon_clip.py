@@ -142,7 +142,7 @@ def interleaved():
     for step in range(STEPS):
         for engine in engines:
             engine.backward(engine(**batch(step, engine.global_rank, 2))["loss"])
-        gradients = [weakref.ref(tensor) for engine in engines for tensor in engine.optimizer.all_grad_tensors[0]]
+        gradients = [weakref.ref(tensor) for engine in engines for tensor in engine.optimizer.averaged_gradients[0]]
         for engine in engines:
             engine.step()
     gc.collect()
