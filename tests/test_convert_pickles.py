@@ -136,5 +136,5 @@ def test_the_command_imports_no_deepspeed(tmp_path):
     assert ended.returncode == 0, ended.stderr[-2000:]
     imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
     assert "torch" in imported
-    assert "deepspeed" not in imported
+    assert not imported & {"deepspeed", "pydantic"}
     assert_holds(tmp_path / "universal", "zero2-fp16")

@@ -12,7 +12,7 @@ from harness.checkpoint import pickles
 from harness.checkpoint.contents import Checkpoint
 from harness.checkpoint.folders import Listing, model_file_name, other_layout
 from harness.errors import CheckpointError
-from harness.scenario.raw_config import setting
+from harness.scenario.settings import setting
 from harness.state.snapshot import BUFFER
 
 _REQUIRED = ("module", "global_steps", "skipped_steps", "global_samples", "dp_world_size", "mp_world_size", "ds_config")

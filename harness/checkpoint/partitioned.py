@@ -10,7 +10,7 @@ from harness.checkpoint.contents import WHOLE_STATE
 from harness.checkpoint.holdings import Holdings, checked_state, flat_states, not_understood
 from harness.errors import CheckpointError
 from harness.reference.muon import MOMENTUM
-from harness.scenario.raw_config import offloads_optimizer
+from harness.scenario.settings import offloads_optimizer
 from harness.state.snapshot import FROZEN, MASTER
 
 Shards = list[tuple[Path, dict[str, Any]]]  # one TP rank's files and their contents, by DP rank

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from harness.checkpoint.reading import open_checkpoint
-from harness.scenario.raw_config import setting
+from harness.scenario.settings import setting
 from harness.state import snapshot as names
 
 

@@ -88,9 +88,8 @@ def open_universal(listing: Listing) -> Checkpoint:
         keys = _stock_keys(checkpoint, saved)
     for key in keys:
         checkpoint.entries[key] = functools.partial(_read, listing.folder / state_file(key), checkpoint.shapes[key[0]])
-    checkpoint.files = [
-        listing.folder / file for file in (GLOBAL_FILE, *map(state_file, keys))
-    ] + checkpoint.model_files
+    states = [listing.folder / state_file(key) for key in keys]
+    checkpoint.files = [listing.folder / GLOBAL_FILE, *states, *checkpoint.model_files]
     if missing := next((file for file in checkpoint.files if not file.is_file()), None):
         raise CheckpointError(f"{missing}: the file is missing")
     return checkpoint

@@ -12,7 +12,7 @@ from harness.checkpoint.contents import STAMP
 from harness.checkpoint.holdings import Holdings, checked_state, flat_states, not_understood
 from harness.checkpoint.model_file import module_weights
 from harness.errors import CheckpointError
-from harness.scenario.raw_config import setting
+from harness.scenario.settings import setting
 from harness.state.snapshot import MASTER
 
 # The last resort, for a group in which no parameter has a dimension.

@@ -41,9 +41,11 @@ def command(
     given = [folder for folder in (input_folder, *paths, output_folder) if folder is not None]
     if len(given) != 2:
         raise click.UsageError("name two folders: the checkpoint, and where its conversion goes")
+    gc.disable()  # or the collector walks through torch again and again while it is imported, and once more at the exit
     from harness.checkpoint.conversion import convert
 
-    gc.freeze()  # or each collection, and the exit, walks through all of torch
+    gc.freeze()
+    gc.enable()
     started, console = time.monotonic(), Console(stderr=True)
     columns = (TextColumn("{task.description:<9}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
