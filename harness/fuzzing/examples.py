@@ -16,8 +16,8 @@ Example = dict[str, Any]
 
 PRECISIONS = ("fp32", "bf16", "fp16", "bf16")  # in turn, so that half of any run is bf16
 # Hypothesis begins with the simplest examples and follows each with near copies. A run on real ranks is too dear for
-# those, so it takes a random few of many.
-_DRAWN, _KEPT = 100, 25
+# those, so it takes a random few of many, no two with the same phases.
+_DRAWN, _KEPT = 100, 20
 
 
 def examples(seed: int, max_ranks: int) -> Iterator[Example]:
@@ -29,7 +29,8 @@ def _stream(seed: str, precision: str, max_ranks: int) -> Iterator[Example]:
     seen: set[str] = set()
     for batch in itertools.count():
         drawn = _draw(f"{seed}-{batch}", precision, max_ranks)
-        for example in random.Random(f"{seed}-{batch}").sample(drawn, min(_KEPT, len(drawn))):
+        unlike = list({repr(example["phases"]): example for example in drawn}.values())
+        for example in random.Random(f"{seed}-{batch}").sample(unlike, min(_KEPT, len(unlike))):
             if (text := json.dumps(example, sort_keys=True)) not in seen:
                 seen.add(text)
                 yield json.loads(json.dumps(example))  # with no part shared, so that YAML needs no aliases
