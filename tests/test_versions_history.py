@@ -1,5 +1,7 @@
 """What the table concludes from verdicts, and which cases it leaves out."""
 
+from dataclasses import replace
+
 import pytest
 
 from harness.errors import ScenarioError
@@ -38,10 +40,9 @@ def test_exit_status(verdicts, status):
     assert history(verdicts).exit_status == status
 
 
-def test_an_interrupted_run_does_not_pass():
-    cut_short = history("passed")
-    cut_short.interrupted = True
-    assert cut_short.exit_status == 3
+@pytest.mark.parametrize("gap", [{"interrupted": True}, {"not_run": {"0.19.9": "it does not start"}}])
+def test_a_run_with_a_gap_does_not_pass(gap):
+    assert replace(history("passed"), **gap).exit_status == 3
 
 
 @pytest.mark.parametrize(

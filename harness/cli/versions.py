@@ -7,6 +7,8 @@ from pathlib import Path
 import click
 
 from harness.cli import options
+from harness.errors import HarnessError
+from harness.report.text import printable
 
 
 @click.command("versions")
@@ -49,6 +51,8 @@ def command(
             try:
                 history.reports[release] = report = sweep.run_on(release, folder, history.cases, jobs, device, terminal)
                 history.interrupted = report.interrupted
+            except HarnessError as error:  # the other releases still have something to say
+                history.not_run[release] = str(error)
             except KeyboardInterrupt:
                 history.interrupted = True
             if history.interrupted:
@@ -58,4 +62,6 @@ def command(
     finally:  # a closed pipe must not cost the file
         if json_file:
             write_json(json_file, history.to_json())
+    for release, reason in history.not_run.items():
+        click.echo(printable(f"{release} did not run: {reason}"), err=True)
     return history.exit_status

@@ -35,6 +35,7 @@ class Row:
 class History:
     cases: list[Case]
     reports: dict[str, Report] = field(default_factory=dict)  # by release, the oldest first
+    not_run: dict[str, str] = field(default_factory=dict)  # why, by release
     interrupted: bool = False
 
     @property
@@ -47,7 +48,9 @@ class History:
     @property
     def exit_status(self) -> int:
         statuses = {report.exit_status for report in self.reports.values()}
-        return 1 if 1 in statuses else 0 if statuses == {0} and not self.interrupted else 3
+        if 1 in statuses:
+            return 1
+        return 0 if statuses == {0} and not self.interrupted and not self.not_run else 3
 
     def defects(self) -> dict[str, bool]:
         """Each scenario file that failed as it expects, and whether the same run passed on another release or with
@@ -65,6 +68,7 @@ class History:
         return {
             "version": 1,
             "interrupted": self.interrupted,
+            "not_run": self.not_run,
             "table": [
                 {
                     "name": row.case.name,

@@ -14,6 +14,8 @@ _STYLES = {"passed": "green", "failed": "bold red", "error": "bold magenta", "xf
 
 
 def show(history: History, terminal: Terminal) -> None:
+    if not history.reports:
+        return
     _failures(history, terminal)
     terminal.say("")
     _grid(history, terminal)
