@@ -53,7 +53,8 @@ class Launcher:
 
     def run(self, job: Job, on_stage: OnStage = lambda _: None) -> Outcome:
         device = self.device if job.uses_device else "cpu"
-        with self._lease(job, on_stage) if device == "cuda" else contextlib.nullcontext({}) as placement:
+        with contextlib.ExitStack() as held:
+            placement = held.enter_context(self._lease(job, on_stage)) if device == "cuda" else {}
             connection = self.connect(device)
             connection.wait_until_ready()
             environments = dict.fromkeys(range(job.ranks), _LOOPBACK | job.environment | placement)
