@@ -125,14 +125,14 @@ def test_an_overflow_leaves_the_weights_and_the_momentum_alone(session, layout):
 
 def with_an_infinite_norm(layout):
     harness.fixes.apply()
-    engine = initialize(config(optimizer=OPTIMIZER, clip=CLIP, bf16={"enabled": True}, **layout))
+    bf16 = {"enabled": True, "check_grad_overflow": False}  # so ZeRO-1/2 does not skip the step
+    engine = initialize(config(optimizer=OPTIMIZER, clip=CLIP, bf16=bf16, **layout))
     before = weights(engine)
     return train(engine, loss_factor=1e30), float((weights(engine) - before).norm())
 
 
 @pytest.mark.parametrize("layout", ["zero2", "zero2-offload"])
 def test_finite_gradients_whose_norm_overflows_are_clipped_to_nothing(session, layout):
-    # In bf16, ZeRO-1/2 does not skip such a step.
     assert on_ranks(session, with_an_infinite_norm, LAYOUTS[layout]) == ([math.inf], 0.0)
 
 
