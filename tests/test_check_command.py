@@ -44,9 +44,17 @@ def test_a_sound_config_passes_and_the_run_met_what_it_should(session):
     advice = advise(session, CONFIGS / "zero2-adamw.json")
     assert advice.report.exit_status == 0, wording.verdict_lines(advice)
     assert advice.stock.fixes == []
-    assert advice.stock.warnings == []
+    assert [note for note in advice.notes.unchecked if not note.startswith("GPU")] == []
     assert advice.stock.exercised["steps_clipped"] == advice.stock.exercised["steps"]
     assert "keeps this run's state" in wording.verdict_lines(advice)[0]
+
+
+def test_the_clip_does_not_hide_a_halved_gradient(session, tmp_path):
+    config = {"gradient_clipping": 1.0, "fp16": {"enabled": True}, "zero_optimization": {"stage": 1}}
+    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+    advice = advise(session, path, start={"dp": 1}, target={})
+    assert list(advice.cures) == ["loss-scale-growth"], wording.verdict_lines(advice)
+    assert advice.fixed.exercised["steps_clipped"] > 0
 
 
 def test_a_config_that_deepspeed_refuses_has_no_cure(session, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,16 @@ _HIDDEN_MATRICES = {
     "llama": "model.layers.*_proj.weight",
     "gpt2": "transformer.h.*.c_*.weight",
 }
+# Below the gradient's norm, so that it fires; above half of it, or a halved gradient would be clipped to the same.
+_CLIP_AT_WIDTH_32 = 0.6
+_CLIP_FOR_ANY_MODEL = 0.05
+
+
+@dataclass
+class SmallModel:
+    keys: dict[str, Any]  # the scenario's `model`
+    matrices: str
+    clip: float
 
 
 def parse_model(text: str) -> str | dict[str, Any]:
@@ -31,11 +42,10 @@ def parse_model(text: str) -> str | dict[str, Any]:
         raise ValueError(str(error)) from None
 
 
-def small_model(chosen: str | dict[str, Any], tp_degrees: list[int]) -> tuple[dict[str, Any], str]:
-    """The scenario's `model`, and what selects its hidden matrices."""
+def small_model(chosen: str | dict[str, Any], tp_degrees: list[int]) -> SmallModel:
     if isinstance(chosen, dict):
         family = chosen["config"].get("model_type") if isinstance(chosen.get("config"), dict) else chosen.get("type")
-        return chosen, _HIDDEN_MATRICES.get(str(family), "matrices")
+        return SmallModel(chosen, _HIDDEN_MATRICES.get(str(family), "matrices"), _CLIP_FOR_ANY_MODEL)
     kv_heads = math.lcm(2, *tp_degrees)
     heads, hidden = 2 * kv_heads, 16 * kv_heads
     tokens = {"vocab_size": 47, "bos_token_id": 0, "eos_token_id": 1}
@@ -48,4 +58,4 @@ def small_model(chosen: str | dict[str, Any], tp_degrees: list[int]) -> tuple[di
         "llama": {"type": "hf", "config": {"model_type": "llama"} | llama | tokens},
         "gpt2": {"type": "hf", "config": {"model_type": "gpt2"} | gpt2 | tokens},
     }
-    return models[chosen], _HIDDEN_MATRICES[chosen]
+    return SmallModel(models[chosen], _HIDDEN_MATRICES[chosen], round(_CLIP_AT_WIDTH_32 * math.sqrt(hidden / 32), 2))

@@ -11,7 +11,6 @@ from pydantic import TypeAdapter, ValidationError
 from harness.advice.draft import Draft
 from harness.scenario.vocabulary import brief
 
-_CLIP = 0.05
 _SCALE_POWER = 10
 _OVERFLOW_AT = 3
 _CROSSED = "so that the small model crosses it"
@@ -51,21 +50,22 @@ def _loss_scale(draft: Draft) -> dict[str, Any]:
         draft.cap("fp16.loss_scale", 2**_SCALE_POWER, reason)
         return {}
     draft.cap("fp16.initial_scale_power", _SCALE_POWER, reason)
-    draft.cap("fp16.loss_scale_window", 3, "so that the scale grows during the run")
+    draft.cap("fp16.loss_scale_window", 2, "so that the scale grows during the run")
     if draft.get("fp16.min_loss_scale") is not None:
         draft.cap("fp16.min_loss_scale", 1, "so that the scale can fall")
     draft.substitute("overflow", None, f"at step {_OVERFLOW_AT}", "so that the scaler has a history to lose")
     return {"overflow": [_OVERFLOW_AT]}
 
 
-def clip(draft: Draft) -> float:
+def clip(draft: Draft, fitting: float) -> float:
     given = draft.take_number("gradient_clipping")
     if given is None:
         draft.warn("gradient_clipping is not set: DeepSpeed clips at 1.0 from 0.19.3 on, and not at all before.")
         if Version(importlib.metadata.version("deepspeed")) < Version("0.19.3"):
             return 0.0
-    used = _CLIP if given in (None, "auto") else min(given, _CLIP)
-    return draft.substitute("gradient_clipping", given, used, "so that the clip fires")
+    return draft.substitute(
+        "gradient_clipping", given, 0 if given == 0 else fitting, "so that it fires on the small model"
+    )
 
 
 def shrink_buckets(draft: Draft, has_zero3: bool) -> None:

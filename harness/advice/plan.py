@@ -38,12 +38,13 @@ def plan_check(config: Path, choices: Choices) -> Plan:
     draft = Draft(read_json(config))
     features.check_sections(draft)
     phases = layouts.phases(draft, choices.start or {}, choices.target)
-    model, matrices = small_model(choices.model, [phase["tp"] for phase in phases])
+    model = small_model(choices.model, [phase["tp"] for phase in phases])
     if isinstance(choices.model, str):
         draft.substitute("model", None, f"a small {choices.model}", "--model sets it")
-    groups = optimizers.groups(draft, choices.optimizer, matrices)
+    groups = optimizers.groups(draft, choices.optimizer, model.matrices)
     scheduler = schedules.scheduler(draft, groups, fills_auto=choices.frontend in ("accelerate", "trainer"))
-    numbers = numerics.precision(draft, choices.precision) | {"clip": numerics.clip(draft)}
+    numbers = numerics.precision(draft, choices.precision)
+    numbers["clip"] = numerics.clip(draft, model.clip)
     numerics.shrink_buckets(draft, has_zero3=any(phase["zero"] == 3 for phase in phases))
     if groups[0]["type"] == MUON:
         _make_way_for_muon(draft, phases)
@@ -55,7 +56,7 @@ def plan_check(config: Path, choices: Choices) -> Plan:
     data = {
         "name": config.stem,
         "description": f"What `roundtrip check` made of {config.name}.",
-        "model": model,
+        "model": model.keys,
         "optimizer": groups,
         "scheduler": scheduler,
         "frontend": frontend,
@@ -79,7 +80,7 @@ def _make_way_for_muon(draft: Draft, phases: list[dict[str, Any]]) -> None:
 def _lines(draft: Draft, data: dict[str, Any]) -> dict[KeyPath, int]:
     """So that a mistake in the scenario is shown at the config's line."""
     lines: dict[KeyPath, int] = {("deepspeed", *keys): line for keys, line in draft.document.lines.items()}
-    sections = [(("optimizer", index), group) for index, group in enumerate(data["optimizer"])]
+    sections: list[tuple[Any, Any]] = [(("optimizer", index), group) for index, group in enumerate(data["optimizer"])]
     for keys, options in [*sections, (("scheduler",), data["scheduler"] or {})]:
         lines[keys] = draft.line(keys[0])
         lines |= {(*keys, option): draft.line(f"{keys[0]}.params.{option}") for option in options}

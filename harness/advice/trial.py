@@ -32,6 +32,12 @@ class Advice:
         """The plan's, with what the runs turned out not to reach."""
         notes, scenario = self.plan.notes, self.plan.case.scenario
         unchecked = [*notes.unchecked, *self.stock.warnings, *self.fixed.warnings]
+        norms = [step.reference_gradient_norm for step in self.stock.steps]
+        if scenario.clip and norms and min(norms) > 2 * scenario.clip:
+            unchecked.append(
+                f"the gradient's scale: clip {scenario.clip:g} is under half its norm, {min(norms):.2g}, and so hides "
+                "an error in it. Write the scenario out and raise its clip"
+            )
         if self.environment.get("device") == "cpu":
             muon = ", and Newton-Schulz ran in fp32" if scenario.uses_muon else ""
             unchecked.append(f"GPU kernels, streams and NCCL: this ran on the CPU{muon}")
