@@ -54,7 +54,8 @@ nightly-latest: $(READY)
 		--json "$(OUT)/latest.json"
 
 nightly-fuzz: $(READY)
-	$(BIN)/roundtrip fuzz --examples $(FUZZ_EXAMPLES) -j $(JOBS) --out "$(OUT)/shrunk" --json "$(OUT)/fuzz.json"
+	$(BIN)/roundtrip fuzz --examples $(FUZZ_EXAMPLES) --device $(DEVICE) -j $(JOBS) --out "$(OUT)/shrunk" \
+		--json "$(OUT)/fuzz.json"
 
 # A venv whose creation was cut short has a python and no pip. torch goes first: DeepSpeed's build looks at it.
 $(READY): pyproject.toml constraints.txt

@@ -129,7 +129,7 @@ def _scenarios(draw: Draw, precision: str | None, max_ranks: int) -> dict[str, A
         resume = draw(_choice(["universal", "universal", "same", "native"]))
         same = phases[-1] | {"resume": "native" if resume == "native" else "universal"}
         phases.append(_phase(draw, tp, max_ranks, precision) if resume == "universal" else same)
-    scenario = draw(_layouts(phases[0]["dp"], tp)) | {"phases": phases, "precision": precision}
+    scenario: dict[str, Any] = draw(_layouts(phases[0]["dp"], tp)) | {"phases": phases, "precision": precision}
     scenario |= {"clip": draw(_choice([0.0, 0.05, 0.05, 1.0])), "seed": draw(st.integers(0, 999))}
     if _has_group_without_elements(scenario):
         scenario["expect"] = {"error": "has no elements on TP rank", "reason": "a group is empty on some TP rank"}

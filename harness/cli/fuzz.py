@@ -36,6 +36,7 @@ _SECONDS_BETWEEN_COUNTS = 15
 @click.option("--max-ranks", type=click.IntRange(min=1), default=4, help="The most ranks in a phase. By default 4.")
 @click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, help="How many scenarios to run at once.")
 @click.option("--out", type=options.PATH, default="shrunk", metavar="FOLDER", help="Where shrunk scenarios go.")
+@options.device
 @options.json_file
 def command(
     examples: int | None,
@@ -45,6 +46,7 @@ def command(
     max_ranks: int,
     jobs: int,
     out: Path,
+    device: str,
     json_file: Path | None,
 ) -> int:
     """Run random group layouts, and shrink what fails."""
@@ -60,7 +62,7 @@ def command(
     seed = secrets.randbelow(10**9) if seed is None else seed
     progress = _Progress(Terminal())
     progress.terminal.say(f"fuzzing with --seed {seed}")
-    with Session(keep_failed=False, find_cures=False) as session:
+    with Session(keep_failed=False, find_cures=False, device=device) as session:
         campaign = Campaign(session, seed, chosen, out, max_ranks, progress.example, progress.finding)
         outcome = campaign.run(None if minutes else examples or _DEFAULT_EXAMPLES, minutes and minutes * 60, jobs)
     progress.summary(outcome)

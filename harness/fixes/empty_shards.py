@@ -1,6 +1,7 @@
 """empty-shards: ZeRO-3 trains on a TP rank that holds no attention head, as when KV heads are fewer than TP ranks.
 
 Upstream gathers nothing for a layer whose parameters have no elements, and then insists that they were gathered.
+When it prefetches one beside others, it fails in joining its parts.
 """
 
 from __future__ import annotations
@@ -23,9 +24,16 @@ def _fetch(upstream: Wrapper, self: Any, module: Any, *arguments: Any, **keyword
     return upstream(self, module, *arguments, **keywords)
 
 
+def _gather(upstream: Wrapper, self: Any, parameters: Any, *arguments: Any, **keywords: Any) -> Any:
+    return upstream(self, [parameter for parameter in parameters if parameter.ds_numel], *arguments, **keywords)
+
+
 FIX = Fix(
     name="empty-shards",
     wrong="ZeRO-3 fails an assertion in the first forward pass when a TP rank's shard of a layer is empty.",
     remove_when="ZeRO-3's coordinator fetches parameters that have no elements.",
-    wraps={f"{_COORDINATOR}.fetch_sub_module": _fetch},
+    wraps={
+        f"{_COORDINATOR}.fetch_sub_module": _fetch,
+        f"{_COORDINATOR}._PartitionedParameterCoordinator__all_gather_params": _gather,
+    },
 )

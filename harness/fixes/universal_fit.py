@@ -96,6 +96,10 @@ class Fit:
                         f"{first} and {name} were in different groups, and are now both in group {master.group}. "
                         + _WEIGHTS_ALONE
                     )
+        # At ZeRO-0 a group whose shards are all empty on this TP rank still has options.
+        for master in partitions.masters(self.engine.optimizer):
+            if master.parameters and (name := self.names.get(master.parameters[0], "")) in saved_group_of:
+                firsts.setdefault(master.group, name)
         return {group: saved_group_of[first] for group, first in firsts.items()}
 
     def _misfit(self, cause: str) -> CheckpointError:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from harness.errors import ScenarioError
@@ -79,8 +79,8 @@ def _without(mapping: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if key not in keys}
 
 
-def _all_then_each(keys: list[str]) -> list[list[str]]:
-    return [keys] * bool(keys) + [[key] for key in keys]
+def _all_then_each(keys: Sequence[str]) -> list[Sequence[str]]:
+    return [keys, *([key] for key in keys)] if keys else []
 
 
 def _fewer_keys(example: Example) -> Iterator[Example]:
@@ -99,8 +99,9 @@ def _fewer_phases(example: Example) -> Iterator[Example]:
 
 def _plainer_phases(example: Example) -> Iterator[Example]:
     phases = example["phases"]
-    plainest = {"deepspeed": {}, "tp": 1, "accumulate": 1, "steps": 1, "dp": 1}
-    for changes in [plainest, *({key: value} for key, value in plainest.items()), {"dp": 2}]:
+    plainest: dict[str, Any] = {"deepspeed": {}, "tp": 1, "accumulate": 1, "steps": 1, "dp": 1}
+    cuts: list[dict[str, Any]] = [plainest, *({key: value} for key, value in plainest.items()), {"dp": 2}]
+    for changes in cuts:
         for chosen in [range(len(phases)), *([index] for index in range(len(phases)))]:
             smaller = [_reduced(phase, changes) if index in chosen else phase for index, phase in enumerate(phases)]
             yield example | {"phases": smaller}
