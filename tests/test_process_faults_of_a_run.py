@@ -19,6 +19,7 @@ from command_runs import (
     planted,
     recorded_processes,
     verdicts,
+    wait_until,
     write_scenario,
 )
 
@@ -54,9 +55,8 @@ def hanging_run(tmp_path):
     files = write_suite(tmp_path, first=TINY, second=planted(tmp_path, "hangs", phases=ROUND_TRIP), third=TINY)
     with Command(tmp_path, *RUN, *files, preexec_fn=hear_ctrl_c) as command:
         command.wait_until((tmp_path / "hanging").exists, "the second case hangs")
-        descendants = command.descendants()
-        assert len(alive(descendants)) == 5  # the server, two ranks and the two children of one
-        yield command, descendants
+        command.wait_until(lambda: len(command.descendants()) == 5, "a server, two ranks and two children are left")
+        yield command, command.descendants()
 
 
 def hear_ctrl_c():
@@ -80,16 +80,19 @@ def test_a_second_signal_and_a_frozen_server_do_not_cost_the_report(hanging_run)
     (server,) = psutil.Process(command.process.pid).children()
     server.suspend()
     command.process.send_signal(signal.SIGINT)
-    command.wait_until(lambda: has_pending_signal(server, signal.SIGTERM), "it asks the server to stop")
+    wait_until(lambda: is_asked_to_stop(server), "it asks the server to stop")
     command.process.send_signal(signal.SIGTERM)
     assert command.status == 3
     assert verdicts(command.report()) == {"first": "passed"}
     assert_all_end(descendants)
 
 
-def has_pending_signal(process, number):
-    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-    return any(int(line.split()[1], 16) >> (number - 1) & 1 for line in lines if line.startswith("ShdPnd:"))
+def is_asked_to_stop(frozen):
+    try:
+        lines = Path(f"/proc/{frozen.pid}/status").read_text().splitlines()
+    except OSError:  # it has been killed already
+        return True
+    return any(int(line.split()[1], 16) >> (signal.SIGTERM - 1) & 1 for line in lines if line.startswith("ShdPnd:"))
 
 
 def test_a_run_that_is_killed_outright_takes_its_processes_with_it(hanging_run):
