@@ -64,7 +64,8 @@ def import_built(scenario: Scenario) -> None:
         if not _is_installed(name):
             builder = _builder(name)
             spec: Any = importlib.util.spec_from_file_location(builder.name, _library(name))
-            builder._loaded_ops[builder.name] = importlib.util.module_from_spec(spec)
+            module = builder._loaded_ops[builder.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
 
 
 def _builder(name: str) -> Any:

@@ -34,6 +34,8 @@ class RankRun:
         self.is_native = uses_native_kernels(self.scenario)
         with self._initialising():
             self.model = task.build_model(self.index)
+        if not self.phase.zero_init:
+            self.model.to(device)  # first, since Adagrad makes its state beside the weights as it is built
         self.optimizer = set_up_optimizer(self.scenario, self.index, self.model, self.is_native)
         elements = sum(math.prod(parameter.shape) for parameter in describe_parameters(self.model))
         self.config = engine_config(self.scenario, self.index, elements, self.optimizer.section)

@@ -95,8 +95,9 @@ def _save_shard(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any
 
 FIX = Fix(
     name="universal",
-    wrong="Universal checkpoints carry only Adam's state, do not load at another stage, lose frozen weights, and at "
-    "ZeRO-3 give all groups the first one's options and one shared step count.",
+    wrong="Universal checkpoints carry only Adam's state, do not load at another stage, lose frozen weights, scramble "
+    "weights under round_robin_gradients, and at ZeRO-3 give all groups the first one's options and one shared "
+    "step count.",
     link="https://github.com/deepspeedai/DeepSpeed/issues/8608",
     remove_when="DeepSpeed's loaders take state names and options from each group.",
     wraps={

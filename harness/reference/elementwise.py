@@ -54,6 +54,10 @@ def predict_update(
     if thorough:
         # Compiled kernels hold the options in fp32, where 1 - 0.999 is off by one part in 100,000.
         probes.append(step(torch.float64, {name: _as_float32(value) for name, value in options.items()}))
+        if "betas" in options:
+            # They hold beta ** step in fp32 too, and divide the step by the root of 1 minus that.
+            drift = rounding.unit(torch.float32) / (1 - max(options["betas"])) / 2
+            probes.append(step(torch.float64, options | {"lr": options["lr"] * (1 + drift)}))
         generator = torch.Generator().manual_seed(0)
         probes += [step(torch.float64, options, generator) for _ in range(rounding.PROBES)]
     return {
