@@ -28,6 +28,7 @@ _LOCAL = struct.Struct("<4s5H3L2H")
 _CENTRAL = struct.Struct("<4s6H3L5H2L")
 _ZIP64, _SEE_EXTRA, _EPOCH = 45, 0xFFFFFFFF, 0x21
 _MOST_BUFFERS = 1024  # that one system call takes
+_MOST_BYTES = 256 << 10  # in one system call. Writes of 16 MiB took about three times as long for each byte.
 
 
 def write(path: str | Path, parts: Sequence[torch.Tensor], shape: tuple[int, ...], key: str | None) -> None:
@@ -45,17 +46,26 @@ def _bytes_of(part: torch.Tensor) -> memoryview:
 
 
 def _write_all(path: str | Path, buffers: list[Any]) -> None:
-    """In one system call where it can: at each of them, the threads queue for the interpreter's lock."""
+    """In few system calls: at each of them, the threads queue for the interpreter's lock."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         while buffers:
-            written = os.writev(descriptor, buffers[:_MOST_BUFFERS])
+            written = os.writev(descriptor, _first_of(buffers))
             while buffers and written >= len(buffers[0]):
                 written -= len(buffers.pop(0))
             if written:
                 buffers[0] = buffers[0][written:]
     finally:
         os.close(descriptor)
+
+
+def _first_of(buffers: list[Any]) -> list[Any]:
+    taken, room = [], _MOST_BYTES
+    for buffer in buffers[:_MOST_BUFFERS]:
+        taken.append(buffer[:room])
+        if (room := room - len(buffer)) <= 0:
+            break
+    return taken
 
 
 @functools.lru_cache(maxsize=1024)
