@@ -144,7 +144,7 @@ def _scenarios(draw: Draw, precision: str | None, max_ranks: int) -> dict[str, A
 
 
 def _has_group_without_elements(scenario: dict[str, Any]) -> bool:
-    """A known defect, pinned in scenarios/regressions: only fp32 at ZeRO-0 trains a group that a TP rank lacks."""
+    """A known defect, pinned in scenarios/reshard: only fp32 at ZeRO-0 trains a group that a TP rank lacks."""
     return any(set(group["params"]) <= set(_ATTENTION) for group in scenario["optimizer"]) and any(
         phase["tp"] > scenario["model"]["kv_heads"] and (phase["zero"] or scenario["precision"] != "fp32")
         for phase in scenario["phases"]

@@ -11,7 +11,7 @@ from harness.advice.optimizers import parse_optimizer
 from harness.advice.plan import Choices, plan_check
 from harness.engine.config import engine_config
 from harness.errors import ScenarioError
-from harness.scenario.raw_config import setting
+from harness.scenario.settings import setting
 
 CONFIGS = Path(__file__).parent.parent / "fixtures" / "configs"
 MUON = {"type": "Muon", "params": {"lr": 0.02, "adam_lr": 1e-5}}

@@ -59,7 +59,9 @@ def test_bad_input_installs_nothing(tmp_path):
 
 @pytest.mark.nightly
 def test_an_upgrade_that_breaks_a_case_is_named_and_replays(tmp_path):
-    write(tmp_path, half={"optimizer": ADAMW, "precision": "fp16", "phases": {"zero": 0, "dp": 1, "steps": 1}})
+    write(
+        tmp_path, half={"optimizer": {"type": "sgd"}, "precision": "fp16", "phases": {"zero": 0, "dp": 1, "steps": 1}}
+    )
     run = versions(tmp_path, "--deepspeed", "0.19.2,0.18.2", "--fixes", "none", TMPDIR=str(tmp_path))
     assert run.returncode == 1
     assert re.search(r"^half +passed +failed +broke at 0\.19\.2$", run.stdout, re.MULTILINE)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from harness.errors import ScenarioError
-from harness.scenario.raw_config import setting
+from harness.scenario.settings import setting
 from harness.scenario.source import Document
 from harness.scenario.vocabulary import brief
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from harness.advice.draft import Draft
-from harness.scenario.raw_config import offloads_optimizer
+from harness.scenario.settings import offloads_optimizer
 from harness.scenario.vocabulary import MUON, OPTIMIZERS, brief, canonical, suggestion, unknown
 
 Groups = list[dict[str, Any]]

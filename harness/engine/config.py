@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from harness.scenario.raw_config import KERNEL_OPTIONS, merged, phase_config, setting
+from harness.scenario.raw_config import KERNEL_OPTIONS, merged, phase_config
 from harness.scenario.schema import RawConfig, Scenario, Transformer
+from harness.scenario.settings import setting
 from harness.workload.models import TRANSFORMER_TP
 
 _BUCKETS = 3  # DeepSpeed's default sizes would put all of a small model in one bucket, and keep all of it gathered

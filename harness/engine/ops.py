@@ -21,8 +21,9 @@ import torch
 
 from harness.engine.optimizer_setup import has_native_adam
 from harness.engine.platform import import_deepspeed
-from harness.scenario.raw_config import offloads_optimizer, phase_config, setting
+from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
+from harness.scenario.settings import offloads_optimizer, setting
 from harness.stages import stage
 from harness.user_cache import cache_folder
 

@@ -10,8 +10,9 @@ import torch
 
 from harness.engine import older_releases
 from harness.scenario.parameters import assign_groups
-from harness.scenario.raw_config import offloads_optimizer, phase_config
+from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import RawConfig, Scenario
+from harness.scenario.settings import offloads_optimizer
 from harness.workload.optimizers import ADAMS, MixedOptimizer, declared_options, full_options, optimizer_class
 from harness.workload.tasks import describe_parameters
 

@@ -6,8 +6,9 @@ import itertools
 import math
 
 from harness.scenario.parameters import assign_groups, declared_parameters
-from harness.scenario.raw_config import offloads_optimizer, phase_config, setting
+from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario, Transformer
+from harness.scenario.settings import offloads_optimizer, setting
 
 
 def features(scenario: Scenario) -> dict[str, bool]:

@@ -61,7 +61,7 @@ def predict_update(
         generator = torch.Generator().manual_seed(0)
         probes += [step(torch.float64, options, generator) for _ in range(rounding.PROBES)]
     return {
-        key: _bounded(value, states[key[0]].get(key[1]), [probe[key] for probe in probes], key[1] == MASTER)
+        key: _bounded(value, states[key[0]].get(key[1]), [probe.pop(key) for probe in probes], key[1] == MASTER)
         for key, value in exact.items()
     }
 
@@ -74,10 +74,10 @@ def _bounded(exact: Any, before: Any, probes: list[Any], is_weight: bool) -> Pre
     exact = exact.double()
     start = before.double() if isinstance(before, torch.Tensor) and before.shape == exact.shape else torch.zeros(())
     # Storing a value costs its own spacing, twice with weight decay. Only what exceeds that is the update's noise.
-    storage = 2 * rounding.spacing(torch.maximum(exact.abs(), start.abs()), torch.float32)
-    noise = max(rounding.peak(((probe - exact).abs() - storage).clamp(min=0)) for probe in probes)
+    storage = rounding.spacing(exact.abs().clamp_(min=start.abs()), torch.float32).mul_(2)
+    noise = max(rounding.peak((probe - exact).abs_().sub_(storage).clamp_(min=0)) for probe in probes)
     arithmetic = rounding.UPDATE_ROUNDINGS * rounding.unit(torch.float32) * rounding.peak(exact - start)
-    bound = storage + arithmetic + rounding.margin(exact.numel()) * noise
+    bound = storage.add_(arithmetic).add_(rounding.margin(exact.numel()) * noise)
     return Prediction(exact, bound, origin=start if is_weight else None)
 
 

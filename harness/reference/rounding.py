@@ -30,7 +30,7 @@ def norm_margin(elements: int) -> float:
 def spacing(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """At least the distance from each value to its neighbours in `dtype`, subnormal ones included."""
     limits = torch.finfo(dtype)
-    return (values.abs() + limits.smallest_normal) * limits.eps
+    return values.abs().add_(limits.smallest_normal).mul_(limits.eps)
 
 
 def dithered(values: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
@@ -40,4 +40,4 @@ def dithered(values: torch.Tensor, dtype: torch.dtype, generator: torch.Generato
 
 
 def peak(values: torch.Tensor) -> float:
-    return values.abs().max().item() if values.numel() else 0.0
+    return torch.stack(values.aminmax()).abs().max().item() if values.numel() else 0.0

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from harness.reference import muon
+from harness.reference.clipping import clipped_norm
 from harness.reference.elementwise import predict_update
 from harness.reference.gradients import Gradients, Models
 from harness.reference.loss_scale import next_scaler
@@ -16,7 +17,8 @@ from harness.reference.prediction import Prediction, Statistic
 from harness.reference.schedule import Schedule
 from harness.results import Comparison, Difference
 from harness.scenario.parameters import assign_groups
-from harness.scenario.raw_config import phase_config, setting
+from harness.scenario.raw_config import phase_config
+from harness.scenario.settings import setting
 from harness.state import snapshot as names
 from harness.state.compare import compare_values, key_differences
 from harness.state.records import Moment
@@ -70,6 +72,9 @@ class ReferenceStep:
         self.phase, self.applied, self.before, self.after = phase, applied, before, after
         self.layout = self.scenario.phases[phase]
         self.states = before.by_owner()
+        if not applied:  # an optimizer's first state is its own to set up, whatever the engine holds
+            for name in filter(names.is_parameter, self.states):
+                self.states[name] = {key: value for key, value in self.states[name].items() if key in names.OWN_STATES}
         batches = reference.task.micro_batches(number, self.layout)
         self.gradients = Gradients(
             reference.models, before, batches, before.values.get((LOSS_SCALER, "cur_scale"), 1.0)
@@ -148,14 +153,19 @@ class ReferenceStep:
                     kept.setdefault(key, torch.zeros_like(value))
             expected.predictions = {key: Prediction(value) for key, value in kept.items()} | predictions
             return expected
+        received: dict[str, Any] = {}
         for index, members in enumerate(self.reference.groups):
             predict = self._muon_group if self.scenario.optimizer[index].is_muon else self._elementwise_group
-            self._gradient_scale(index, predict(index, members, expected), expected)
+            own = predict(index, members, expected)
+            self._gradient_scale(index, own, expected)
+            received |= own
             for name in members:
                 predictions[name, names.GROUP] = Prediction(index)
                 if (master := self.after.state.values.get((name, MASTER))) is not None:
                     predictions[name, WORKING] = Prediction(master.to(self.before[name, WORKING].dtype))
         predictions |= {key: Prediction(value) for key, value in self.before.values.items() if key[1] == names.FROZEN}
+        if length := clipped_norm(self.gradients, received, self.scenario.clip):
+            expected.statistics[ENGINE, "clipped_norm"] = length
         # Without clipping the norm decides nothing, and ZeRO-0 reports none or a scaled one.
         if self.scenario.clip and self.layout.zero and self.after.gradient_norms:
             norm = self.gradients.exact.norm

@@ -13,6 +13,7 @@ from harness.reference.step import Reference, ReferenceStep
 from harness.results import Check, CheckName, Comparison, Difference, Step
 from harness.runner import continuation
 from harness.runner.findings import Findings
+from harness.runner.resolution import Resolution
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
 from harness.stages import stage
@@ -86,6 +87,7 @@ class _Judge:
                 start,
                 compare_snapshots(*_comparable(saved, first.state), fresh.state if fresh else None),
             )
+            del fresh
         reference = _Tally("reference", phase, exact=False)
         resumed = _Tally("continue", phase, exact=bool(saved) and _is_same_layout(self.scenario, phase))
         before, uninterrupted, reached = first.state, saved, start
@@ -96,7 +98,10 @@ class _Judge:
             step = ReferenceStep(self.reference, phase, number, self.applied, before, moment)
             comparison = step.compare()
             reference.add(number, comparison)
+            _note_resolution(self.findings.resolution, step)
             self.findings.steps.append(_history(step, number, comparison))
+            if resumed.exact:
+                step.expected.predictions.clear()  # the largest thing in memory, and an exact comparison needs none
             if uninterrupted and (other := self._moment(phase - 1, number)):
                 resumed.add(
                     number, self._continuation(resumed.exact, step, number, uninterrupted, other, before is first.state)
@@ -104,6 +109,7 @@ class _Judge:
                 uninterrupted = other.state
             self.applied += not step.skipped
             before, reached = moment.state, number
+            del step  # before the next one is built
         self.findings.checks += [
             tally.check() for tally in (resumed, reference) if tally.elements or tally.failed_steps
         ]
@@ -167,6 +173,18 @@ def _comparable(saved: Snapshot, loaded: Snapshot) -> tuple[Snapshot, Snapshot]:
         for state in (saved, loaded)
     )
     return first, second
+
+
+def _note_resolution(resolution: Resolution, step: ReferenceStep) -> None:
+    expected = step.expected
+    for index, members in enumerate([] if step.skipped else step.reference.groups):
+        if scale := expected.statistics.get((names.group_name(index), "gradient_scale")):
+            resolution.gradients[index] = min(resolution.gradients.get(index, scale.bound), scale.bound)
+        for name in members:
+            weight = expected.predictions[name, names.MASTER]
+            if not resolution.shows_step.get(index) and (change := (weight.value - weight.origin).abs()).any():
+                is_measured = (name, "step_length") in expected.statistics
+                resolution.shows_step[index] = is_measured or bool((change > weight.bound).any())
 
 
 def _history(step: ReferenceStep, number: int, comparison: Comparison) -> Step:

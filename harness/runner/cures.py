@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from harness.scenario.raw_config import phase_config, setting
+from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
+from harness.scenario.settings import setting
 
 
 def relevant_fixes(scenario: Scenario) -> list[str]:
@@ -27,6 +28,7 @@ def relevant_fixes(scenario: Scenario) -> list[str]:
         "empty-shards": any(phase.tp > 1 and phase.zero == 3 for phase in scenario.phases),
         "uneven-shards": has_tp,
         "loss-scale-growth": scenario.precision == "fp16",
+        "zero0-dummy-step": scenario.precision != "fp32" and any(phase.zero == 0 for phase in scenario.phases),
         "zero0-loss-scale": scenario.precision == "fp16" and any(phase.zero == 0 for phase in scenario.phases),
         "zero0-scalar-clip": scenario.precision == "fp32" and any(phase.zero == 0 for phase in scenario.phases),
         "zero0-tp-norm": scenario.precision != "fp32" and any(p.tp > 1 and p.zero == 0 for p in scenario.phases),

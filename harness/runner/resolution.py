@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from harness.scenario.schema import Custom, HuggingFace, Scenario
-
-if TYPE_CHECKING:
-    from harness.reference.step import ReferenceStep
 
 _COARSE = {"fp32": 0.01, "bf16": 0.25, "fp16": 0.25}
 
@@ -20,19 +15,6 @@ class Resolution:
 
     gradients: dict[int, float] = field(default_factory=dict)  # the relative error in its scale that would pass
     shows_step: dict[int, bool] = field(default_factory=dict)  # whether unchanged weights would have failed
-
-    def note(self, step: ReferenceStep) -> None:
-        from harness.state.snapshot import MASTER, group_name  # which imports torch
-
-        expected = step.expected
-        for index, members in enumerate([] if step.skipped else step.reference.groups):
-            if scale := expected.statistics.get((group_name(index), "gradient_scale")):
-                self.gradients[index] = min(self.gradients.get(index, math.inf), scale.bound)
-            for name in members:
-                weight = expected.predictions[name, MASTER]
-                if not self.shows_step.get(index) and (change := (weight.value - weight.origin).abs()).any():
-                    is_measured = (name, "step_length") in expected.statistics
-                    self.shows_step[index] = is_measured or bool((change > weight.bound).any())
 
     def warnings(self, scenario: Scenario) -> list[str]:
         return [

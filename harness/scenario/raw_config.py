@@ -16,6 +16,7 @@ from harness.scenario import vocabulary
 from harness.scenario.config_file import read_json
 from harness.scenario.problems import Problem
 from harness.scenario.schema import RawConfig, Scenario
+from harness.scenario.settings import setting
 from harness.scenario.source import KeyPath
 from harness.scenario.vocabulary import brief
 
@@ -32,15 +33,6 @@ def merged(base: RawConfig, over: RawConfig) -> RawConfig:
     return result
 
 
-def setting(config: RawConfig, dotted: str, default: Any = None) -> Any:
-    value: Any = config
-    for key in dotted.split("."):
-        if not isinstance(value, dict) or value.get(key) is None:
-            return default
-        value = value[key]
-    return value
-
-
 def without_auto(config: RawConfig) -> RawConfig:
     """`config` without its "auto" values, so that the generated value or DeepSpeed's default stands."""
     return {
@@ -52,11 +44,6 @@ def without_auto(config: RawConfig) -> RawConfig:
 
 def phase_config(scenario: Scenario, phase: int) -> RawConfig:
     return merged(scenario.deepspeed, scenario.phases[phase].deepspeed)
-
-
-def offloads_optimizer(config: RawConfig) -> bool:
-    device = setting(config, "zero_optimization.offload_optimizer.device", "none")
-    return device != "none" or bool(setting(config, "zero_optimization.cpu_offload"))
 
 
 def resolve_raw_configs(data: dict[str, Any], folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Reads a DeepSpeed config. Apart from the schema, whose import would add a tenth to a short conversion."""
+"""Reads settings from a DeepSpeed config. It needs no schema, whose import would slow a short conversion."""
 
 from __future__ import annotations
 

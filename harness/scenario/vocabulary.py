@@ -15,6 +15,7 @@ FIXES = (
     "empty-shards",
     "uneven-shards",
     "loss-scale-growth",
+    "zero0-dummy-step",
     "zero0-loss-scale",
     "zero0-scalar-clip",
     "zero0-tp-norm",

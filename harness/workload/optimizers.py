@@ -25,6 +25,9 @@ def declared_options(scenario: Scenario, group: Group) -> dict[str, Any]:
     options = {name: tuple(value) if isinstance(value, list) else value for name, value in group.options.items()}
     if group.is_muon:
         return _MUON_DEFAULTS | options
+    if all(other.type == "Adagrad" for other in scenario.optimizer):
+        # torch reads this option from the optimizer and not from each group, so the first group's holds for all.
+        options["initial_accumulator_value"] = scenario.optimizer[0].options.get("initial_accumulator_value", 0)
     return (_ADAM_BESIDE_MUON if scenario.uses_muon and group.type in ADAMS else {}) | options
 
 

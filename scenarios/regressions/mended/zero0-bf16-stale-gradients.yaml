@@ -1,5 +1,5 @@
 description: In bf16 without ZeRO, each step starts from empty gradients.
-optimizer: {type: adamw, lr: 1e-2}
+optimizer: {type: sgd, lr: 1e-2, momentum: 0.9}
 precision: bf16
 phases:
   - {zero: 0, dp: 1, steps: 2}

@@ -1,0 +1,25 @@
+"""zero0-dummy-step: in bf16 or fp16 without ZeRO, the optimizer's first step is the first step of training."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from harness.fixes.patching import UNFUSED, Fix, Wrapper
+
+_FUSED = "deepspeed.runtime.fp16.fused_optimizer:FP16_Optimizer"
+
+
+def _leave_to_the_first_step(upstream: Wrapper, self: Any) -> None:
+    """An optimizer allocates its state when it first steps, as it does under ZeRO."""
+    # Adagrad has allocated some already, for the half-precision weights that it no longer holds. Saving trips on it.
+    held = {master for group in self.optimizer.param_groups for master in group["params"]}
+    for weight in [weight for weight in self.optimizer.state if weight not in held]:
+        del self.optimizer.state[weight]
+
+
+FIX = Fix(
+    name="zero0-dummy-step",
+    wrong="In bf16 or fp16 at ZeRO-0, the optimizer steps once on zeros before training, so its count is one ahead.",
+    remove_when="FP16_Optimizer and FP16_UnfusedOptimizer no longer step to allocate their state.",
+    wraps={f"{optimizer}.initialize_optimizer_states": _leave_to_the_first_step for optimizer in (UNFUSED, _FUSED)},
+)
