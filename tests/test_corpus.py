@@ -18,7 +18,9 @@ INSTALLED = importlib.metadata.version("deepspeed")
 @pytest.mark.parametrize("fix", FIXES)
 def test_each_fix_is_shown_off_and_on_in_the_test_command(fix):
     def sides(cases):
-        scenarios = [case.scenario for case in cases if "nightly" not in case.scenario.marks]
+        scenarios = [case.scenario for case in cases]
+        # The test command needs no compiler, so a fix to a compiled kernel is shown in the nightly.
+        scenarios = [s for s in scenarios if "nightly" not in s.marks or s.kernels == "native"]
         fails = any(found.unless == fix for scenario in scenarios for found in applicable(scenario, INSTALLED))
         return fails and any(fix in s.active_fixes and not applicable(s, INSTALLED) for s in scenarios)
 

@@ -105,4 +105,5 @@ class _Progress:
 
     def _counts(self, outcome: Outcome) -> str:
         verdicts = ", ".join(f"{count} {verdict}" for verdict, count in outcome.verdicts.items() if count)
-        return f"{outcome.verdicts.total()} scenarios in {time.monotonic() - self.started:.0f}s: {verdicts or 'nothing ran'}"
+        seconds = time.monotonic() - self.started
+        return f"{outcome.verdicts.total()} scenarios in {seconds:.0f}s: {verdicts or 'nothing ran'}"

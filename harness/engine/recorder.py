@@ -37,7 +37,8 @@ class Recorder:
 
         def watched(iterate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
             def call(matrix: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
-                if self.engine.get_data_types()[0] != torch.float32:
+                # Unpinned, it rounds its input once more as it normalises, so the input is no exact start.
+                if in_fp32 and self.engine.get_data_types()[0] != torch.float32:
                     self.pending.newton_schulz_inputs.append(matrix.detach().clone())
                 result = iterate(_held_in_fp32(matrix) if in_fp32 else matrix, *arguments, **keywords)
                 self.pending.newton_schulz_dtype = result.dtype

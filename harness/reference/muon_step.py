@@ -78,7 +78,8 @@ class MuonStep:
         prediction = Prediction(decayed - lr * exact, bound, self.weight, explain)
         along = (exact * direction).sum().item()
         actual = self.after.state.values.get((self.name, MASTER))
-        if iteration_dtype == torch.float32 or lr * along == 0 or getattr(actual, "shape", None) != exact.shape:
+        is_sharp = iteration_dtype == torch.float32 and (self.dtype == torch.float32 or not uncertainty.any())
+        if is_sharp or lr * along == 0 or getattr(actual, "shape", None) != exact.shape:
             return prediction, None
         # A half-precision iteration is far off in weak directions, which this weighting leaves out.
         spread = max(((probe - exact) * direction).abs().sum().item() for probe in probes)

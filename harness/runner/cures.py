@@ -17,6 +17,7 @@ def relevant_fixes(scenario: Scenario) -> list[str]:
         return any(setting(config, f"zero_optimization.{option}") for config in configs)
 
     has_tp = any(phase.tp > 1 for phase in scenario.phases)
+    has_adam = any(group.type in ("Adam", "AdamW") for group in scenario.optimizer)
     can_matter = {
         "muon-clip": scenario.uses_muon,
         "muon-tp": scenario.uses_muon and has_tp and scenario.orthogonalize == "whole",
@@ -27,6 +28,7 @@ def relevant_fixes(scenario: Scenario) -> list[str]:
         "elastic-checkpoint": is_set("elastic_checkpoint"),
         "empty-shards": any(phase.tp > 1 and phase.zero == 3 for phase in scenario.phases),
         "uneven-shards": has_tp,
+        "fused-adam-steps": has_adam and scenario.kernels != "portable" and any(p.zero == 0 for p in scenario.phases),
         "loss-scale-growth": scenario.precision == "fp16",
         "zero0-dummy-step": scenario.precision != "fp32" and any(phase.zero == 0 for phase in scenario.phases),
         "zero0-loss-scale": scenario.precision == "fp16" and any(phase.zero == 0 for phase in scenario.phases),

@@ -14,6 +14,7 @@ FIXES = (
     "elastic-checkpoint",
     "empty-shards",
     "uneven-shards",
+    "fused-adam-steps",
     "loss-scale-growth",
     "zero0-dummy-step",
     "zero0-loss-scale",
