@@ -53,7 +53,7 @@ class ClusterLauncher(Launcher):
         team = Team(self.roster, job.ranks)
         with self._gpus_in_use if self.device == "cuda" else contextlib.nullcontext():
             team.call_roll(next(self._tickets), self.device)  # so that no agent's start-up counts against the deadline
-            environments = {rank: job.environment | self._placement(rank, job.ranks) for rank in range(job.ranks)}
+            environments = {rank: self._placement(rank, job.ranks) for rank in range(job.ranks)}
             outcome = self._supervise(job, team, environments, on_stage)
             if outcome.crash:
                 # A lost node first shows as an error in its peers, which is no fault of the code under test.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ class Job:
     timeout: float
     ranks: int = 1
     preload: tuple[str, ...] = ()  # slow imports, for the fork server to do once
-    environment: dict[str, str] = field(default_factory=dict)
     uses_device: bool = True  # if not, it runs on this machine's CPU wherever the ranks train
 
     @property

@@ -57,7 +57,7 @@ class Launcher:
             placement = held.enter_context(self._lease(job, on_stage)) if device == "cuda" else {}
             connection = self.connect(device)
             connection.wait_until_ready()
-            environments = dict.fromkeys(range(job.ranks), _LOOPBACK | job.environment | placement)
+            environments = dict.fromkeys(range(job.ranks), _LOOPBACK | placement)
             return self._supervise(job, connection, environments, on_stage)
 
     def close(self) -> None:

@@ -54,7 +54,7 @@ def _last_frames(traceback: list[str]) -> list[str]:
     return traceback[next((at for at in near if traceback[at].lstrip().startswith('File "')), start) :]
 
 
-def check_lines(check: Check, result: Result, shown: int = _DIFFERENCES_SHOWN) -> list[str]:
+def check_lines(check: Check, result: Result, shown: int) -> list[str]:
     place = f"{check.name} failed in phase {check.phase} ({result.layouts[check.phase]})"
     if not check.differences:
         return [f"{place}: nothing was compared"]

@@ -39,11 +39,9 @@ def blank_result(case: Case) -> Result:
 
 
 class CaseRun:
-    def __init__(
-        self, case: Case, launcher: Launcher, work: Path, on_stage: Callable[[str], None], environment: dict[str, str]
-    ) -> None:
+    def __init__(self, case: Case, launcher: Launcher, work: Path, on_stage: Callable[[str], None]) -> None:
         self.case, self.scenario, self.launcher, self.work = case, case.scenario, launcher, work
-        self.on_stage, self.environment = on_stage, environment
+        self.on_stage = on_stage
         self.result = blank_result(case)
         self.engines: list[dict[str, Any]] = []
         self.converted: list[int] = []
@@ -93,7 +91,6 @@ class CaseRun:
             self.scenario.timeout,
             ranks,
             slow_imports(self.scenario),
-            self.environment,
             uses_device=name == "train",
         )
         outcome = self.launcher.run(job, lambda stage: self.on_stage(f"phase {paths.phase}, {stage}"))

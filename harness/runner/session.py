@@ -119,7 +119,7 @@ class Session:
         try:
             work = self._new_folder(case.scenario.name)
             (work / "scenario.yaml").write_text(to_yaml(case.scenario), encoding="utf-8")
-            result = CaseRun(case, self.launcher, work, on_stage, {}).run(self.environment["deepspeed"])
+            result = CaseRun(case, self.launcher, work, on_stage).run(self.environment["deepspeed"])
         except (OSError, HarnessError) as error:
             result.crash = Crash("exception", "harness", str(error))
         finally:
