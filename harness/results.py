@@ -6,6 +6,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+Blame = Literal["code under test", "harness", "input"]
 CheckName = Literal["convert", "restore", "continue", "reference"]
 Verdict = Literal["passed", "failed", "xfailed", "skipped", "error"]
 
@@ -114,7 +115,7 @@ class Crash:
     """A process that raised, died or hung."""
 
     kind: Literal["exception", "killed", "timeout"]
-    blame: Literal["code under test", "harness", "input"]
+    blame: Blame
     message: str
     stage: str = ""
     phase: int | None = None
@@ -154,6 +155,10 @@ class Result:
     @property
     def failed_checks(self) -> list[Check]:
         return [check for check in self.checks if not check.passed]
+
+    @property
+    def has_hung(self) -> bool:
+        return self.crash is not None and self.crash.kind == "timeout"
 
 
 @dataclass

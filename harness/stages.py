@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Literal
 
-Blame = Literal["code under test", "harness", "input"]
+from harness.results import Blame
 
 _TAG = "roundtrip_stage"
 _open: list[tuple[str, Blame]] = [("", "harness")]

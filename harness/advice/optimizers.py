@@ -6,11 +6,10 @@ from typing import Any
 
 from harness.advice.draft import Draft
 from harness.scenario.settings import offloads_optimizer
-from harness.scenario.vocabulary import MUON, OPTIMIZERS, brief, canonical, suggestion, unknown
+from harness.scenario.vocabulary import ADAMS, MUON, OPTIMIZERS, brief, canonical, suggestion, unknown
 
 Groups = list[dict[str, Any]]
 
-_ADAMS = ("Adam", "AdamW")
 _ADAM_OPTIONS = ("lr", "betas", "eps", "weight_decay")
 _AUTO = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01, "momentum": 0.9}
 _AUTO |= {"muon_lr": 0.02, "adam_lr": 1e-3}
@@ -79,7 +78,7 @@ def _configured(draft: Draft, given: Any, matrices: str, torch_adam: bool) -> Gr
     options = dict(draft.get("optimizer.params", {}))
     for option in [option for option in options if options[option] == "auto" and option in _AUTO]:
         options[option] = draft.substitute(f"optimizer.params.{option}", "auto", _AUTO[option], "a usual value")
-    if name not in (MUON, *_ADAMS):
+    if name not in (MUON, *ADAMS):
         return [options | {"type": name}]
     is_decoupled = options.pop("adam_w_mode", True) or name == "AdamW"
     if name == "Adam" and is_decoupled and options.get("weight_decay"):
@@ -107,7 +106,7 @@ def _pick(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 def _choose_kernels(draft: Draft, found: Groups, torch_adam: bool, is_offloaded: bool) -> None:
     """DeepSpeed's Adam keeps its step count in another form than torch's, so the two meet different defects."""
     types = {group["type"] for group in found} - {MUON}
-    is_adam = len(types) == 1 and types <= set(_ADAMS)
+    is_adam = len(types) == 1 and types <= set(ADAMS)
     if is_adam:
         draft.put("optimizer.params.torch_adam", torch_adam)
     elif draft.get("zero_allow_untested_optimizer") is not True:

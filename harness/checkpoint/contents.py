@@ -54,6 +54,13 @@ class Checkpoint:
             values |= names.group_options(index, options) | {(name, names.GROUP): index for name in members}
         return values
 
+    def state_names(self) -> dict[str, list[str]]:
+        """The states in `entries`, by parameter or buffer."""
+        states: dict[str, list[str]] = {}
+        for name, state in self.entries:
+            states.setdefault(name, []).append(state)
+        return states
+
     def read(self, key: Key) -> Any:
         value = self.entries[key]()
         return value.value if isinstance(value, Scalar) else value

@@ -14,9 +14,7 @@ from harness.state import snapshot as names
 def summarise(path: str | os.PathLike[str], *, strict: bool = True) -> dict[str, Any]:
     checkpoint = open_checkpoint(path, strict=strict)
     header, small = checkpoint.header, checkpoint.small_values()
-    states: dict[str, list[str]] = {}
-    for name, state in checkpoint.entries:
-        states.setdefault(name, []).append(state)
+    states = checkpoint.state_names()
 
     def described(name: str) -> dict[str, Any]:
         return {"name": name, "shape": list(checkpoint.shapes[name]), "states": states[name]}

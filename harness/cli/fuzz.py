@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING
 import click
 
 from harness.cli import options
-from harness.errors import InputError
 from harness.report import text
 from harness.report.files import check_writable, write_json
 from harness.report.terminal import Terminal
 from harness.runner.session import Session
-from harness.scenario.schema import parse_fixes
+from harness.scenario.schema import requested_fixes
 
 if TYPE_CHECKING:
     from harness.fuzzing.campaign import Finding, Outcome
@@ -54,10 +53,7 @@ def command(
 
     if examples and minutes:
         raise click.UsageError("give --examples or --minutes, not both")
-    try:
-        chosen = parse_fixes(fixes)
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    chosen = requested_fixes(fixes)
     check_writable(out / "finding")
     seed = secrets.randbelow(10**9) if seed is None else seed
     progress = _Progress(Terminal())

@@ -20,6 +20,10 @@ OUTPUT_FILE: dict[str, Any] = {"type": PATH, "callback": _writable, "metavar": "
 
 json_file = click.option("--json", "json_file", help="Also write the result as JSON.", **OUTPUT_FILE)
 fixes = click.option("--fixes", metavar="all|none|A,B", help="The fixes to apply, in place of each scenario's own.")
+names = click.option(
+    "--case", "names", multiple=True, metavar="NAME", help="Run only the case of this name. May be repeated."
+)
+jobs = click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, help="How many cases to run at once.")
 device = click.option(
     "--device",
     type=click.Choice(DEVICES, case_sensitive=False),

@@ -21,9 +21,9 @@ from harness.runner.torchrun import is_under_torchrun, take_part
 @click.command("run")
 @click.argument("paths", nargs=-1, type=options.PATH)
 @options.fixes
-@click.option("--case", "names", multiple=True, metavar="NAME", help="Run only the case of this name. May be repeated.")
+@options.names
 @click.option("--shard", type=Shard.parse, metavar="I/N", help="Run only part I of the cases, split into N parts.")
-@click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, help="How many cases to run at once.")
+@options.jobs
 @options.device
 @click.option("--strict", is_flag=True, help="Fail a case that needs more GPUs or slots than there are, not skip it.")
 @options.json_file

@@ -17,8 +17,8 @@ from harness.report.text import printable
     "--deepspeed", "lists", required=True, multiple=True, metavar="A,B,latest", help="The releases to compare."
 )
 @options.fixes
-@click.option("--case", "names", multiple=True, metavar="NAME", help="Run only the case of this name. May be repeated.")
-@click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, help="How many cases to run at once.")
+@options.names
+@options.jobs
 @options.device
 @options.json_file
 def command(

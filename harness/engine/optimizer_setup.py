@@ -13,7 +13,8 @@ from harness.scenario.parameters import assign_groups
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import RawConfig, Scenario
 from harness.scenario.settings import offloads_optimizer
-from harness.workload.optimizers import ADAMS, MixedOptimizer, declared_options, full_options, optimizer_class
+from harness.scenario.vocabulary import ADAMS
+from harness.workload.optimizers import MixedOptimizer, declared_options, full_options, optimizer_class
 from harness.workload.tasks import describe_parameters
 
 _ADAM_OPTIONS = {"lr", "betas", "eps", "weight_decay"}  # all that DeepSpeed's kernels and its Muon config take

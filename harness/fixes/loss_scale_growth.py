@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from harness.fixes.patching import UNFUSED, ZERO3, ZERO12, Fix, Wrapper, overridden
-
-_FUSED = "deepspeed.runtime.fp16.fused_optimizer:FP16_Optimizer"
+from harness.fixes.patching import FUSED, UNFUSED, ZERO3, ZERO12, Fix, Wrapper, overridden
 
 
 def _step(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -25,6 +23,6 @@ FIX = Fix(
     name="loss-scale-growth",
     wrong="At the step where fp16's loss scale doubles, the gradients are divided by the new scale, and so halved.",
     remove_when="DeepSpeed's optimizers unscale before they update the scale.",
-    wraps={f"{optimizer}.step": _step for optimizer in (ZERO12, ZERO3, UNFUSED, _FUSED)},
-    uses=tuple(f"{optimizer}._update_scale" for optimizer in (ZERO12, ZERO3, UNFUSED, _FUSED)),
+    wraps={f"{optimizer}.step": _step for optimizer in (ZERO12, ZERO3, UNFUSED, FUSED)},
+    uses=tuple(f"{optimizer}._update_scale" for optimizer in (ZERO12, ZERO3, UNFUSED, FUSED)),
 )

@@ -16,6 +16,7 @@ import wrapt
 ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 ZERO12 = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
 ZERO3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+FUSED = "deepspeed.runtime.fp16.fused_optimizer:FP16_Optimizer"
 UNFUSED = "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer"
 BF16 = "deepspeed.runtime.bf16_optimizer:BF16_Optimizer"
 

@@ -9,10 +9,9 @@ from collections.abc import Iterable
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from harness.errors import InputError
 from harness.fixes import patching
 from harness.fixes.patching import Fix, FixStatus, Patches, find
-from harness.scenario.schema import parse_fixes
+from harness.scenario.schema import requested_fixes
 from harness.scenario.vocabulary import FIXES
 
 _applied: dict[str, Patches] = {}
@@ -29,7 +28,7 @@ def apply(names: str | Iterable[str] = "all", *, untested: bool = False, warn: b
     A fix is left off, with a warning, where it does not recognise the installed code. That includes a DeepSpeed newer
     than it was tested with, which may have mended the defect: once `roundtrip run` passes there, set `untested`.
     """
-    wanted = _parsed(names)
+    wanted = requested_fixes(names)
     for name in wanted:
         found = _status(name, untested)
         if found.state == "not applied":
@@ -41,7 +40,7 @@ def apply(names: str | Iterable[str] = "all", *, untested: bool = False, warn: b
 
 def revert(names: str | Iterable[str] = "all") -> None:
     """Gives the upstream code back. Call it between optimizer steps."""
-    for name in reversed(_parsed(names)):
+    for name in reversed(requested_fixes(names)):
         _unrecognised.pop(name, None)
         if patches := _applied.pop(name, None):
             patches.undo()
@@ -49,14 +48,7 @@ def revert(names: str | Iterable[str] = "all") -> None:
 
 def status(names: str | Iterable[str] = "all") -> list[FixStatus]:
     """The state of each fix for the installed versions. Changes nothing."""
-    return [_status(name) for name in _parsed(names)]
-
-
-def _parsed(names: str | Iterable[str]) -> list[str]:
-    try:
-        return parse_fixes(names if isinstance(names, str) else list(names))
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    return [_status(name) for name in requested_fixes(names)]
 
 
 def _status(name: str, untested: bool = False) -> FixStatus:

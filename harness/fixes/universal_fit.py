@@ -22,9 +22,7 @@ class Fit:
             raise self._misfit("load_universal is set, and this checkpoint has not been converted")
         self.names = {parameter: name for name, parameter in engine.module.named_parameters()}
         self.trained = {parameter for master in masters for parameter in master.parameters}
-        self.states: dict[str, list[str]] = {}
-        for name, state in checkpoint.entries:
-            self.states.setdefault(name, []).append(state)
+        self.states = checkpoint.state_names()
 
     def check_weights(self, strict: bool) -> None:
         shapes = self.checkpoint.shapes

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from harness.fixes.patching import UNFUSED, Fix, Wrapper
-
-_FUSED = "deepspeed.runtime.fp16.fused_optimizer:FP16_Optimizer"
+from harness.fixes.patching import FUSED, UNFUSED, Fix, Wrapper
 
 
 def _leave_to_the_first_step(upstream: Wrapper, self: Any) -> None:
@@ -21,5 +19,5 @@ FIX = Fix(
     name="zero0-dummy-step",
     wrong="In bf16 or fp16 at ZeRO-0, the optimizer steps once on zeros before training, so its count is one ahead.",
     remove_when="FP16_Optimizer and FP16_UnfusedOptimizer no longer step to allocate their state.",
-    wraps={f"{optimizer}.initialize_optimizer_states": _leave_to_the_first_step for optimizer in (UNFUSED, _FUSED)},
+    wraps={f"{optimizer}.initialize_optimizer_states": _leave_to_the_first_step for optimizer in (UNFUSED, FUSED)},
 )

@@ -125,7 +125,7 @@ class Campaign:
             finding = self._write(signature, example, result) if is_ours else self._shrunk(signature, example, result)
             with self._lock:
                 # A deadline that is met the second time was missed by a busy machine.
-                was_slow = _has_hung(result) and not finding.repeatable
+                was_slow = result.has_hung and not finding.repeatable
                 (outcome.errors if is_ours or was_slow else outcome.findings).append(finding)
                 self.on_finding(finding)
 
@@ -145,7 +145,7 @@ class Campaign:
             return not self._is_over() and self._result(smallest | {"fixes": fixes}).verdict == "passed"
 
         is_repeatable = still_fails(example) or self._is_over()
-        has_hung = _has_hung(result)  # each attempt would cost a timeout
+        has_hung = result.has_hung  # each attempt would cost a timeout
         smallest = shrink(example, still_fails) if is_repeatable and not has_hung else example
         results[-1].cure = [] if has_hung else find_cure(self._case(smallest).scenario, passes_with)
         finding = self._write(signature, smallest, results[-1])
@@ -161,7 +161,3 @@ class Campaign:
         write_text(file, f"# Found by: roundtrip fuzz --seed {self.seed}\n{text}")
         result.name, result.file = file.stem, str(file)
         return Finding(signature, str(file), result)
-
-
-def _has_hung(result: Result) -> bool:
-    return result.crash is not None and result.crash.kind == "timeout"

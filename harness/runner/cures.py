@@ -7,6 +7,7 @@ from collections.abc import Callable
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import setting
+from harness.scenario.vocabulary import ADAMS
 
 
 def relevant_fixes(scenario: Scenario) -> list[str]:
@@ -17,7 +18,7 @@ def relevant_fixes(scenario: Scenario) -> list[str]:
         return any(setting(config, f"zero_optimization.{option}") for config in configs)
 
     has_tp = any(phase.tp > 1 for phase in scenario.phases)
-    has_adam = any(group.type in ("Adam", "AdamW") for group in scenario.optimizer)
+    has_adam = any(group.type in ADAMS for group in scenario.optimizer)
     can_matter = {
         "muon-clip": scenario.uses_muon,
         "muon-tp": scenario.uses_muon and has_tp and scenario.orthogonalize == "whole",

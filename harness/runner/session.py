@@ -91,8 +91,8 @@ class Session:
             scenario = case.scenario.model_copy(update={"fixes": parse_fixes(fixes), "expect": []})
             return self._outlast_the_server(replace(case, scenario=scenario), lambda _: None, False).verdict == "passed"
 
-        has_hung = result.crash is not None and result.crash.kind == "timeout"
-        if self.find_cures and result.verdict == "failed" and (result.failed_checks or result.crash) and not has_hung:
+        may_be_cured = result.verdict == "failed" and (result.failed_checks or result.crash) and not result.has_hung
+        if self.find_cures and may_be_cured:
             result.cure = find_cure(case.scenario, passes_with)
         result.seconds = time.monotonic() - started
         return result

@@ -11,7 +11,7 @@ from harness.errors import InputError
 from harness.results import Report, Result
 from harness.runner.session import Session
 from harness.scenario.cases import Case, case_of, load_cases, smoke_folder
-from harness.scenario.schema import Scenario, parse_fixes
+from harness.scenario.schema import Scenario, requested_fixes
 from harness.scenario.vocabulary import unknown
 
 Source = str | os.PathLike[str] | Scenario | dict[str, Any] | Case
@@ -46,10 +46,7 @@ def gather_cases(
         cases = [case for case in cases if case.name in names]
     if fixes is None:
         return cases
-    try:
-        chosen = parse_fixes(fixes if isinstance(fixes, str) else list(fixes))
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    chosen = requested_fixes(fixes)
     return [case.with_fixes(chosen) for case in cases]
 
 

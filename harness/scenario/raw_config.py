@@ -140,7 +140,7 @@ def _claims(scenario: Scenario, index: int, config: RawConfig) -> Iterator[tuple
 def _optimizer_claims(scenario: Scenario, config: RawConfig) -> Iterator[tuple[str, Any, Any]]:
     name, options = str(setting(config, "optimizer.type", "")).lower(), dict(setting(config, "optimizer.params", {}))
     is_decoupled = bool(options.pop("adam_w_mode", True)) or name == "adamw"
-    adams = [group for group in scenario.optimizer if group.type in ("Adam", "AdamW")]
+    adams = [group for group in scenario.optimizer if group.type in vocabulary.ADAMS]
     if name:
         kind = vocabulary.MUON if scenario.uses_muon else "+".join({group.type: 0 for group in scenario.optimizer})
         if not {name, kind.lower()} <= {"adam", "adamw"}:

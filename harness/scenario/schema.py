@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, get_args
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from harness.errors import InputError
 from harness.results import CheckName
 from harness.scenario import vocabulary
 from harness.scenario.vocabulary import brief, canonical, unknown
@@ -71,6 +73,14 @@ def parse_fixes(value: Any) -> list[str]:
         if name not in vocabulary.FIXES:
             raise ValueError(unknown("fix", name, ("all", "none", *vocabulary.FIXES)))
     return [name for name in vocabulary.FIXES if name in names]
+
+
+def requested_fixes(names: str | Iterable[str]) -> list[str]:
+    """`parse_fixes` for an option or an argument, where a mistake has no place in a file."""
+    try:
+        return parse_fixes(names if isinstance(names, str) else list(names))
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 Natural = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_boolean)]

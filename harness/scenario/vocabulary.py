@@ -23,6 +23,7 @@ FIXES = (
 )
 
 MUON = "Muon"
+ADAMS = ("Adam", "AdamW")
 _SHARED = "lr foreach maximize differentiable"
 _OPTIMIZERS = {
     MUON: "lr momentum weight_decay ns_method",

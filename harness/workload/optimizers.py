@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from harness.scenario.schema import Group, Scenario
+from harness.scenario.vocabulary import ADAMS
 from harness.workload.lookup import look_up
 
 # What a DeepSpeed config with Muon gives its two halves.
 _MUON_DEFAULTS = {"lr": 0.02, "momentum": 0.95, "weight_decay": 0.0, "ns_method": "gram"}
 _ADAM_BESIDE_MUON = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-10, "weight_decay": 0.0}
-ADAMS = ("Adam", "AdamW")
 
 
 def optimizer_class(name: str) -> Any:
