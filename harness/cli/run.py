@@ -7,9 +7,8 @@ from pathlib import Path
 import click
 
 from harness.cli import options
-from harness.errors import HarnessError
 from harness.launch.launcher import Launcher
-from harness.report.files import write_json, write_text
+from harness.report.files import append_text, write_json, write_text
 from harness.report.terminal import Terminal
 from harness.results import Report
 from harness.runner.session import Session
@@ -75,13 +74,4 @@ def _write_files(report: Report, json_file: Path | None, html_file: Path | None,
     if summary_file:
         from harness.report import markdown
 
-        _append(summary_file, markdown.render(report) + "\n")
-
-
-def _append(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-    except OSError as error:
-        raise HarnessError(f"{path}: cannot be written: {error.strerror}") from None
+        append_text(summary_file, markdown.render(report) + "\n")

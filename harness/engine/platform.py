@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import importlib
 import importlib.metadata
@@ -12,37 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
-# What a worker would import when it first needs it. Other releases of torch and DeepSpeed lack some of these.
-_LAZY_IMPORTS = (
-    "torch._dynamo",
-    "torch._subclasses.schema_check_mode",
-    "torch.distributed.device_mesh",
-    "torch.profiler._cupti_monitor",
-    "torch.utils.serialization",
-    "deepspeed.checkpoint.ds_to_universal",
-    "deepspeed.module_inject.auto_ep_config",
-    "deepspeed.module_inject.auto_ep_layer",
-    "deepspeed.moe.routing_replay",
-    "deepspeed.runtime.determinism",
-    "deepspeed.runtime.quantization.config",
-    "deepspeed.runtime.superoffload.superoffload_stage3",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
-    "deepspeed.utils.pin_memory",
-    "harness.engine.converters",
-    "harness.engine.with_deepspeed",
-)
-
-
-def warm_up() -> None:
-    """Does once, in the fork server, what every rank would otherwise do for itself. Starts no thread."""
-    import_deepspeed()
-    for module in _LAZY_IMPORTS:
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module)
-    from harness.fixes.registry import records
-
-    records()
 
 
 def import_deepspeed() -> Any:

@@ -47,8 +47,7 @@ class Server:
                 remember_cpu_info()
                 for module in _WORKER_MODULES:
                     importlib.import_module(module)
-                pkgutil.resolve_name("harness.engine.platform:warm_up")()
-                pkgutil.resolve_name("harness.engine.rehearsal:rehearse")()
+                pkgutil.resolve_name("harness.engine.warm_up:warm_up")()
             except Exception as error:
                 traceback.print_exc()
                 message = f"torch and DeepSpeed cannot be imported: {type(error).__name__}: {error}"

@@ -46,6 +46,15 @@ def write_text(path: Path, content: str) -> None:
         raise HarnessError(f"{path}: cannot be written: {error.strerror}") from None
 
 
+def append_text(path: Path, content: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(content)
+    except OSError as error:
+        raise HarnessError(f"{path}: cannot be written: {error.strerror}") from None
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(json_safe(content), indent=1, allow_nan=False) + "\n")
 
