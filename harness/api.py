@@ -81,7 +81,8 @@ def assert_same_state(expected: Snapshot, actual: Snapshot) -> None:
     comparison = compare_snapshots(expected, actual)
     if not comparison.passed:
         lines = [f"  {difference}" for difference in comparison.differences[:_DIFFERENCES_SHOWN]]
-        lines += [f"  ... and {more} more" for more in [len(comparison.differences) - _DIFFERENCES_SHOWN] if more > 0]
+        if (more := len(comparison.differences) - _DIFFERENCES_SHOWN) > 0:
+            lines.append(f"  ... and {more} more")
         raise StateMismatch(
             "\n".join(["the states differ:", *lines]) if lines else "the snapshots hold nothing to compare"
         )

@@ -72,9 +72,8 @@ def pytest_unconfigure(config: pytest.Config) -> None:
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> ScenarioFile | None:
     root = parent.config.rootpath
     inside = file_path.relative_to(root.parent) if file_path.is_relative_to(root) else file_path
-    is_wanted = parent.session.isinitpath(file_path) or set(inside.parts) & set(
-        parent.config.getini("roundtrip_folders")
-    )
+    folders = parent.config.getini("roundtrip_folders")
+    is_wanted = parent.session.isinitpath(file_path) or any(part in folders for part in inside.parts)
     return ScenarioFile.from_parent(parent, path=file_path) if is_scenario_file(file_path) and is_wanted else None
 
 

@@ -14,7 +14,8 @@ from harness.scenario.vocabulary import brief
 _SCALE_POWER = 10
 _OVERFLOW_AT = 3
 _CROSSED = "so that the small model crosses it"
-_FITTED = ("reduce_bucket_size", "allgather_bucket_size", "prefetch_bucket_size", "param_persistence_threshold")
+_AT_ANY_STAGE = ("reduce_bucket_size", "allgather_bucket_size")
+_FITTED = (*_AT_ANY_STAGE, "prefetch_bucket_size", "param_persistence_threshold")
 _SMALL = 20  # no model is too small to cross this
 _CAPS = {"sub_group_size": 300, "max_live_parameters": 1000, "max_reuse_distance": 1000}
 
@@ -71,11 +72,12 @@ def clip(draft: Draft, fitting: float) -> float:
 def shrink_buckets(draft: Draft, has_zero3: bool) -> None:
     """A size that is taken out of the config is fitted to the model when the engine is built."""
     for name in (*_FITTED, *_CAPS):
-        is_prefixed = name not in (*_FITTED[:2], "sub_group_size")
-        key, short = f"zero_optimization.{'stage3_' * is_prefixed}{name}", f"zero_optimization.{name}"
+        is_prefixed = name not in (*_AT_ANY_STAGE, "sub_group_size")
+        short = f"zero_optimization.{name}"
+        key = f"zero_optimization.stage3_{name}" if is_prefixed else short
         if is_prefixed and (value := draft.take_number(short)) is not None and draft.get(key) is None:
             draft.put(key, value)  # DeepSpeed takes either name
-        if name not in _FITTED[:2] and not has_zero3:
+        if name not in _AT_ANY_STAGE and not has_zero3:
             draft.take(key)
         elif name in _CAPS:
             draft.cap(key, _CAPS[name], _CROSSED)

@@ -28,7 +28,8 @@ def note_lines(notes: Notes) -> list[str]:
     changes = [f"{s.key}: {_shown(s.given)} -> {_shown(s.used)} ({s.reason})" for s in notes.substitutions]
     lines = []
     for title, items in (("Substituted", changes), ("Not checked", notes.unchecked), ("Warnings", notes.warnings)):
-        lines += [f"{title}:", *(f"  {printable(' '.join(item.split()))}" for item in items), ""] * bool(items)
+        if items:
+            lines += [f"{title}:", *(f"  {printable(' '.join(item.split()))}" for item in items), ""]
     return lines
 
 
@@ -51,7 +52,9 @@ def verdict_lines(advice: Advice) -> list[str]:
         before, after = _symptoms(stock, scenario), _symptoms(fixed, scenario)
         outcome = {"passed": "It passes with all the fixes on.", "failed": "No fix cures it."}
         lines += [*before, outcome.get(fixed.verdict, "The fixes could not be judged.")]
-        return lines + ["With all of them on:", *after] * (after not in ([], before))
+        if after and after != before:
+            lines += ["With all of them on:", *after]
+        return lines
     from harness.fixes.registry import record  # imports torch
 
     for fix, result in advice.cures.items():

@@ -26,9 +26,9 @@ def open_native(listing: Listing, strict: bool) -> Checkpoint:
     models = [_model_files(checkpoint, tp_rank) for tp_rank in range(checkpoint.tp)]
     shards = [_optimizer_files(checkpoint, listing, tp_rank) for tp_rank in range(checkpoint.tp)]
     checkpoint.files = [file for files in models + shards for file, _ in files]
-    for file in {*listing.models.values(), *listing.optimizers.values()} - set(checkpoint.files):
+    if strays := {*listing.models.values(), *listing.optimizers.values()} - set(checkpoint.files):
         raise CheckpointError(
-            f"{file}: it is no part of a ZeRO-{checkpoint.zero} checkpoint at DP {checkpoint.dp} and "
+            f"{min(strays)}: it is no part of a ZeRO-{checkpoint.zero} checkpoint at DP {checkpoint.dp} and "
             f"TP {checkpoint.tp}, which {checkpoint.model_files[0].name} describes; two runs have saved here"
         )
     agreement.check_files([file for files in models for file in files], [file for files in shards for file in files])

@@ -44,7 +44,7 @@ def inner_optimizer(engine: Any) -> Any:
 def steppers(engine: Any) -> list[Any]:
     """Every optimizer that holds state. ZeRO-3 adds a second one when it offloads only some sub-groups."""
     backup = getattr(engine.optimizer, "backup_optimizer", None)
-    return [inner_optimizer(engine), *[backup] * (backup is not None)]
+    return [inner_optimizer(engine)] if backup is None else [inner_optimizer(engine), backup]
 
 
 def master_tensors(engine: Any) -> list[MasterTensor]:

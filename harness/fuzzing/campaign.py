@@ -109,7 +109,7 @@ class Campaign:
         if self.outcome.interrupted:
             return
         is_ours = result.verdict == "error"
-        kinds = signatures(result) or {result.reason} if is_ours or result.verdict == "failed" else set()
+        kinds = (signatures(result) or {result.reason}) if result.verdict in ("failed", "error") else set()
         found = {f"harness: {kind}" if is_ours else kind for kind in kinds}
         with self._lock:
             outcome = self.outcome

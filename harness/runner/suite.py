@@ -37,9 +37,10 @@ def gather_cases(
     sources = list(sources) or [smoke_folder()]
     cases = load_cases(source for source in sources if isinstance(source, str | os.PathLike))
     for source in sources:
-        cases += (
-            [source] if isinstance(source, Case) else case_of(source) if isinstance(source, Scenario | dict) else []
-        )
+        if isinstance(source, Case):
+            cases.append(source)
+        elif isinstance(source, Scenario | dict):
+            cases += case_of(source)
     if names := list(names):
         if absent := next((name for name in names if name not in {case.name for case in cases}), None):
             raise InputError(unknown("case", absent, [case.name for case in cases]))

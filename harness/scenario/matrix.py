@@ -85,7 +85,8 @@ def _short_names(dotted_keys: list[str]) -> list[str]:
     def shortest(words: list[str]) -> str:
         for length in range(1, len(words)):
             unique = sum(other.split(".")[-length:] == words[-length:] for other in dotted_keys) == 1
-            if unique and not words[-length].isdecimal() | (words[-1] in ("type", "enabled") and length == 1):
+            is_vague = words[-length].isdecimal() or (length == 1 and words[-1] in ("type", "enabled"))
+            if unique and not is_vague:
                 return ".".join(words[-length:])
         return ".".join(words)
 

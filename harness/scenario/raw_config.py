@@ -76,9 +76,8 @@ def _scenario_values(config: RawConfig) -> Iterator[tuple[str, Any]]:
     for section, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
         if setting(config, f"{section}.enabled"):
             yield "precision", precision
-    if (name := setting(config, "scheduler.type")) and isinstance(
-        options := setting(config, "scheduler.params", {}), dict
-    ):
+    name, options = setting(config, "scheduler.type"), setting(config, "scheduler.params", {})
+    if name and isinstance(options, dict):
         yield "scheduler", {"type": name, **options}
 
 

@@ -122,9 +122,8 @@ class Tensors(nn.Module):
         self.register_buffer("calls", torch.zeros(1, dtype=torch.int64) if spec.buffers else None)
 
     def forward(self, features: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        output = torch.stack([self.tensors[n](features[:, self.edges[n] : self.edges[n + 1]]) for n in self.used]).sum(
-            0
-        )
+        readings = [self.tensors[n](features[:, self.edges[n] : self.edges[n + 1]]) for n in self.used]
+        output = torch.stack(readings).sum(0)
         if self.again is not None and 0 in self.used:
             output = output + self.again(features[:, : self.edges[1]].square()) / 4
         if isinstance(self.calls, torch.Tensor):

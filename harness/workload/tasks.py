@@ -88,9 +88,7 @@ class Task:
             return features, torch.randn(rows, generator=generator)
         if isinstance(spec, schema.Custom):
             with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(
-                    seed
-                )  # so that a function which draws from the global generator is repeatable
+                torch.default_generator.manual_seed(seed)  # the user's function may draw from the global generator
                 return _checked(spec.batch, look_up(spec.batch)(step, rows), rows)
         vocab = spec.vocab if isinstance(spec, schema.Transformer) else self.hf_config.get_text_config().vocab_size  # type: ignore[union-attr]
         # Arithmetic progressions: a model can learn them.
