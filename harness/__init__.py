@@ -1,6 +1,6 @@
 """Proves that a DeepSpeed run keeps its optimizer state.
 
-The public surface is what this module, `harness.fixes`, `harness.strategies` and `harness.plugin` name in `__all__`.
+The public surface is what this module, `harness.fixes` and `harness.strategies` name in `__all__`.
 Importing it does not import torch.
 """
 

@@ -28,7 +28,7 @@ _LOCAL = struct.Struct("<4s5H3L2H")
 _CENTRAL = struct.Struct("<4s6H3L5H2L")
 _ZIP64, _SEE_EXTRA, _EPOCH = 45, 0xFFFFFFFF, 0x21
 _MOST_BUFFERS = 1024  # that one system call takes
-_MOST_BYTES = 256 << 10  # in one system call. Writes of 16 MiB took about three times as long for each byte.
+_MOST_BYTES = 256 << 10  # in one system call. Much larger writes are slower for each byte.
 
 
 def write(path: str | Path, parts: Sequence[torch.Tensor], shape: tuple[int, ...], key: str | None) -> None:

@@ -1,1 +1,1 @@
-"""Builds, steps, saves, loads and captures real DeepSpeed engines. Runs in rank processes."""
+"""Builds, steps, saves, loads and captures real DeepSpeed engines. All but `paths` runs in workers or their server."""

@@ -1,4 +1,4 @@
-"""The DeepSpeed config of one phase, but for its optimizer."""
+"""The DeepSpeed config of one phase. Its optimizer section comes from `optimizer_setup`."""
 
 from __future__ import annotations
 

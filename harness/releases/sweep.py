@@ -1,4 +1,4 @@
-"""Runs the same cases on one release after another."""
+"""Runs the cases on one release, and makes sure that it is the one that workers import."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Shows results: in a terminal, as JSON, as HTML."""
+"""Shows results: in a terminal, as JSON, as HTML, as Markdown."""

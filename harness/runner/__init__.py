@@ -1,1 +1,4 @@
-"""Phases, then checks, then a result. `checks` and `preflight` run in workers; the rest needs no torch."""
+"""Phases, then checks, then a result.
+
+`checks`, `continuation` and `preflight` run in workers, and only they import torch when they are imported.
+"""

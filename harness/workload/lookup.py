@@ -10,7 +10,7 @@ from typing import Any
 
 
 def search_beside(folder: Path) -> None:
-    """Puts the scenario's folder first on the import path. Only for a process that runs one scenario."""
+    """Puts the scenario's folder first on the import path. Only for a process whose scenarios all lie there."""
     sys.path.insert(0, str(folder))
 
 
