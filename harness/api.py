@@ -18,7 +18,7 @@ _DIFFERENCES_SHOWN = 20
 
 
 def run(
-    *scenarios: Source | list[Source],
+    *scenarios: Source | list[Source] | tuple[Source, ...],
     fixes: str | Iterable[str] | None = None,
     jobs: int = 1,
     device: str = "auto",
@@ -34,7 +34,7 @@ def run(
 
     if jobs < 1:
         raise InputError(f"jobs must be at least 1, not {jobs}")
-    sources = [source for given in scenarios for source in (given if isinstance(given, list) else [given])]
+    sources = [source for given in scenarios for source in (given if isinstance(given, list | tuple) else [given])]
     cases = gather_cases(sources, fixes) if sources or not scenarios else []
     with Session(device=device, strict=strict) as session:
         report = run_cases(cases, session, jobs)
@@ -44,8 +44,8 @@ def run(
 
 
 def convert(
-    source: str | os.PathLike[str],
-    destination: str | os.PathLike[str],
+    src: str | os.PathLike[str],
+    dst: str | os.PathLike[str],
     *,
     workers: int | None = None,
     strict: bool = True,
@@ -56,7 +56,7 @@ def convert(
     """
     from harness.checkpoint import conversion
 
-    return conversion.convert(source, destination, workers=workers, strict=strict)
+    return conversion.convert(src, dst, workers=workers, strict=strict)
 
 
 def diff(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:

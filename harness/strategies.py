@@ -13,6 +13,8 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from harness.scenario.settings import offloads_optimizer
+
 __all__ = ["group_layouts", "scenarios"]
 
 Draw = st.DrawFn
@@ -133,6 +135,8 @@ def _scenarios(draw: Draw, precision: str | None, max_ranks: int) -> dict[str, A
     scenario |= {"clip": draw(_choice([0.0, 0.05, 0.05, 1.0])), "seed": draw(st.integers(0, 999))}
     if _has_group_without_elements(scenario):
         scenario["expect"] = {"error": "has no elements on TP rank", "reason": "a group is empty on some TP rank"}
+    elif _has_muon_that_bf16_refuses(scenario):
+        scenario["expect"] = {"error": "two-dimensional matrices only", "reason": "BF16_Optimizer's Muon is 2-D only"}
     if draw(_sometimes(2)):
         scenario["scheduler"] = _scheduler(draw, [group["lr"] for group in scenario["optimizer"]])
     if precision == "fp16" and draw(_sometimes(2)):
@@ -148,6 +152,16 @@ def _has_group_without_elements(scenario: dict[str, Any]) -> bool:
     return any(set(group["params"]) <= set(_ATTENTION) for group in scenario["optimizer"]) and any(
         phase["tp"] > scenario["model"]["kv_heads"] and (phase["zero"] or scenario["precision"] != "fp32")
         for phase in scenario["phases"]
+    )
+
+
+def _has_muon_that_bf16_refuses(scenario: dict[str, Any]) -> bool:
+    """A limit of DeepSpeed's, pinned in scenarios/reshard: Muon in more than two dimensions, in BF16_Optimizer."""
+    shapes = scenario["model"].get("shapes", [])
+    deep = {f"tensors.{index}.weight" for index, shape in enumerate(shapes) if len(shape) > 2}
+    configs = [phase.get("deepspeed", {}) for phase in scenario["phases"] if phase["zero"] == 1]
+    return any(group["type"] == "muon" and deep & set(group["params"]) for group in scenario["optimizer"]) and any(
+        "data_types" in config and not offloads_optimizer(config) for config in configs
     )
 
 

@@ -145,3 +145,11 @@ def test_tp_without_maps_is_sent_to_the_stock_converter(tmp_path):
     source = copy_of("zero2-tp", tmp_path)
     rewrite(source / MODEL, lambda content: content["universal_checkpoint_info"].pop("affine_map"))
     assert re.search("does not record how TP split it.*ds_to_universal", refusal(source))
+
+
+@pytest.mark.parametrize("run", ["zero2-muon", "zero3-muon"])
+def test_a_checkpoint_that_has_only_the_path_of_its_config_converts(run, tmp_path):
+    source = copy_of(run, tmp_path)
+    for file in source.glob("*.pt"):
+        rewrite(file, lambda content: content.update(ds_config="ds_config.json"))
+    assert harness.diff(saved(run), harness.convert(source, tmp_path / "universal")).passed

@@ -141,6 +141,8 @@ def changed_model(change):
         model.extra = nn.Linear(2, 2)
     if change == "smaller":
         model.last.bias = None
+    if change == "tied":
+        model.norm.bias = model.first.bias
     return model
 
 
@@ -155,6 +157,7 @@ def misfit(folder, change, tag=None, **settings):
         ("wider", {}, "first.weight has the shape [12, 7] there, and [13, 7] in the model"),
         ("larger", {}, "it has no weights for extra.weight"),
         ("smaller", {}, "it has weights for last.bias, which the model does not have"),
+        ("tied", {}, "norm.bias was trained on its own, and is now tied"),
         (None, {"tag": "global_step3"}, "this checkpoint has not been converted"),
         (None, {"tag": "absent"}, "absent: no such folder"),
         (None, {"optimizer": ADAMW}, "first.weight and first.bias were in different groups"),
@@ -197,3 +200,32 @@ def test_going_back_to_an_older_conversion_is_warned_of(session, saved, tmp_path
     first, (second,) = on_ranks(session, restart_after_a_save, shutil.copytree(saved[0], tmp_path / "copy"), ranks=1)
     assert first == []
     assert "is of step 3, and global_step4 was saved since" in second
+
+
+def test_a_flipped_bit_in_a_universal_checkpoint_is_refused_by_every_rank(session, saved, tmp_path):
+    folder = shutil.copytree(saved[0], tmp_path / "copy")
+    file = folder / "converted[*]" / "zero" / "first.weight" / "fp32.pt"
+    content = bytearray(file.read_bytes())
+    content[content.index(saved[1]["first.weight", "fp32"].numpy().tobytes())] ^= 1
+    file.write_bytes(content)
+    assert f"{file}: the file is damaged" in on_ranks(session, misfit, folder, None)
+
+
+def load_into_sgd(folder):
+    save(folder, optimizer=ADAMW)
+    harness.convert(src=folder, dst=folder / "converted")
+    engine = initialize(
+        config(
+            2,
+            {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9}},
+            universal=True,
+            zero_allow_untested_optimizer=True,
+        )
+    )
+    with pytest.warns(RuntimeWarning) as caught:
+        engine.load_checkpoint(folder)
+    return [str(warning.message) for warning in caught]
+
+
+def test_another_optimizers_checkpoint_is_warned_of(session, tmp_path):
+    assert any("probably by another optimizer" in text for text in on_ranks(session, load_into_sgd, tmp_path, ranks=1))

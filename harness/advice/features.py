@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.advice.draft import Draft
-from harness.scenario.vocabulary import brief
+from harness.scenario.vocabulary import brief, misspelt_config_key
 
 _SECTIONS = (
     "zero_optimization zero_optimization.offload_optimizer zero_optimization.offload_param optimizer optimizer.params "
@@ -90,10 +90,12 @@ def review_rest(draft: Draft) -> None:
         draft.substitute(key, draft.take(key), "DeepSpeed's default", "there is no usual value")
     for key in [key for key, value in draft.rest.items() if value == {} or key.startswith(("_", "#", "//"))]:
         del draft.rest[key]
-    for key in draft.rest:
+    for key in list(draft.rest):
         if key not in _known_keys():
             near = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(key[:80], _known_keys(), 1))
             draft.warn(f"{brief(key)} was passed on unread, and DeepSpeed ignores a key that it does not know.{near}")
+            if misspelt_config_key(key):
+                del draft.rest[key]  # which is all the same to DeepSpeed, and a scenario would refuse it
 
 
 def _known_keys() -> list[str]:

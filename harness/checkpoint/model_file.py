@@ -35,8 +35,7 @@ def begin(listing: Listing, kind: str) -> Checkpoint:
     per_dp_rank = not shared and (bool(listing.models) or _is_zero3(listing))
     dp_rank = 0 if per_dp_rank else None
     header = read_model_file(listing.folder / model_file_name(0, dp_rank))
-    stage = setting(header, "ds_config.zero_optimization", 0)
-    zero = int(stage.get("stage", 0) if isinstance(stage, dict) else stage)
+    zero = _stage(header, listing)
     model_files = [listing.folder / model_file_name(tp_rank, dp_rank) for tp_rank in range(header["mp_world_size"])]
     checkpoint = Checkpoint(
         listing.folder, kind, zero, header["dp_world_size"], len(model_files), header, model_files, []
@@ -45,6 +44,17 @@ def begin(listing: Listing, kind: str) -> Checkpoint:
         if name in buffer_names(header):
             checkpoint.entries[name, BUFFER] = functools.partial(torch.Tensor.detach, tensor)
     return checkpoint
+
+
+def _stage(header: dict[str, Any], listing: Listing) -> int:
+    if isinstance(header["ds_config"], dict):
+        stage = setting(header, "ds_config.zero_optimization", 0)
+        return int(stage.get("stage", 0) if isinstance(stage, dict) else stage)
+    # Older releases save the config's path if that is what they were given.
+    if shards := list(listing.optimizers.values()):
+        return int(setting(pickles.load(shards[0]), "optimizer_state_dict.zero_stage", 1))
+    is_partitioned = not any(weight.numel() for weight in module_weights(header).values())
+    return 0 if header.get("param_shapes") is None else 3 if is_partitioned else 2
 
 
 def _is_zero3(listing: Listing) -> bool:

@@ -33,6 +33,9 @@ class Capture:
         values |= names.scheduler_fields(engine.lr_scheduler and engine.lr_scheduler.state_dict())
         for index, group in enumerate(internals.inner_optimizer(engine).param_groups):
             values |= names.group_options(index, group)
+        for name, module in engine.module.named_modules():
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+                values[names.extra_state_name(name), names.BUFFER] = names.plain(module.get_extra_state())
         pieces = [Piece(key, value, Region(self.rank)) for key, value in values.items()]
         for master in internals.master_tensors(engine):
             pieces += self._optimizer_state(master)

@@ -83,7 +83,7 @@ def _library(name: str) -> Path:
     """Ops are built for the processor at hand, and a home folder may serve several."""
     deepspeed = import_deepspeed()
     device = deepspeed.get_accelerator().device_name()
-    processor = torch.cuda.get_device_capability() if device == "cuda" else "", torch.backends.cpu.get_cpu_capability()
+    processor = torch.cuda.get_device_capability() if device == "cuda" else "", _instruction_sets()
     build_for = (
         deepspeed.__version__,
         torch.__version__,
@@ -94,3 +94,12 @@ def _library(name: str) -> Path:
     )
     digest = hashlib.sha256(repr((device, build_for)).encode()).hexdigest()[:16]
     return cache_folder() / "ops" / digest / f"{_builder(name).name}.so"
+
+
+def _instruction_sets() -> str:
+    """DeepSpeed compiles with -march=native."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        lines = []
+    return next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())

@@ -39,7 +39,10 @@ def _load_model_file(upstream: Wrapper, engine: Any, load_dir: str, tag: str, **
     # Upstream restores the counters, the scheduler and the client's state. It would look for the model files under
     # the names of its own stage, and the stock converter keeps those of the stage that saved.
     files = [str(file) for file in loader.checkpoint.model_files]
-    with overridden(engine, _get_all_ckpt_names=lambda *_: files):
+    # It also looks up a buffer that two modules share under both names, and has only the first.
+    distinct = dict(engine.module.named_buffers())
+    buffers = [name for name in engine._get_buffer_names() if name in distinct]
+    with overridden(engine, _get_all_ckpt_names=lambda *_: files, _get_buffer_names=lambda: buffers):
         path, client_state = upstream(engine, load_dir, tag, **keywords | {"load_optimizer_states": False})
     loader.load()
     return path, _without(client_state, "optimizer", STAMP)

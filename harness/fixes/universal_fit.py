@@ -9,8 +9,10 @@ from harness.checkpoint.contents import Checkpoint, Scalar
 from harness.errors import CheckpointError
 from harness.fixes import partitions
 from harness.fixes.partitions import Master
+from harness.fixes.patching import warn
 from harness.state.snapshot import OWN_STATES, plain
 
+_ADDED_LATER = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "step"}  # by schedulers and kernels
 _NOT_STRICT = "To load the rest, pass load_module_strict=False"
 _WEIGHTS_ALONE = "To load the weights alone, pass load_optimizer_states=False"
 
@@ -36,6 +38,9 @@ class Fit:
         live = {name for name, _ in self.engine.module.named_parameters(remove_duplicate=False)}
         if strict and (extra := [name for members in self.checkpoint.members for name in members if name not in live]):
             raise self._misfit(f"it has weights for {extra[0]}, which the model does not have. {_NOT_STRICT}")
+        aliases = live - set(self.names.values())
+        if strict and (apart := [name for members in self.checkpoint.members for name in members if name in aliases]):
+            raise self._misfit(f"{apart[0]} was trained on its own, and is now tied to another. {_NOT_STRICT}")
 
     def saved_groups(self) -> dict[int, dict[str, Any]]:
         """Each live group's saved options."""
@@ -44,6 +49,10 @@ class Fit:
         for index, options in groups.items():
             if bool(options.get("use_muon")) != bool(live_groups[index].get("use_muon")):
                 raise self._misfit(f"group {index} is Muon's on one side only. {_WEIGHTS_ALONE}")
+            # Kernels of one optimizer differ in their switches, but not in their numbers.
+            numbers = {name for name, value in live_groups[index].items() if type(value) in (int, float, tuple)}
+            if new := sorted(numbers - set(options) - _ADDED_LATER):
+                warn("universal", f"group {index} was saved without {new[0]!r}, so probably by another optimizer")
         return {index: {k: v for k, v in o.items() if not pickles.holds_foreign(v)} for index, o in groups.items()}
 
     def check_scheduler(self) -> None:

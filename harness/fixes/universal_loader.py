@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from harness.checkpoint import integrity
 from harness.checkpoint.contents import Scalar
 from harness.checkpoint.reading import open_checkpoint
+from harness.errors import CheckpointError
 from harness.fixes import partitions
 from harness.fixes.partitions import MOMENTUM, Fragment, Master
 from harness.fixes.patching import warn
@@ -28,6 +30,7 @@ class Loader:
         """Refuses a checkpoint that does not fit, before anything is changed."""
         self.engine, self.folder, self.optimizer_states = engine, folder, optimizer_states
         self.checkpoint = open_checkpoint(folder)
+        self._verify_files()
         self.base = partitions.base_optimizer(engine.optimizer)
         self.masters = [
             master
@@ -52,6 +55,7 @@ class Loader:
                     self._load_states(master, states)
             self._refresh_working_weights()
             self._load_frozen_and_buffers()
+            self._load_extra_states()
         if self.optimizer_states:
             for index, options in self.groups.items():
                 self.base.param_groups[index].update(copy.deepcopy(options))
@@ -137,6 +141,34 @@ class Loader:
             for name, buffer in self.engine.module.named_buffers():
                 if (name, BUFFER) in self.checkpoint.entries:
                     buffer.copy_(self.checkpoint.read((name, BUFFER)))
+
+    def _load_extra_states(self) -> None:
+        modules = {
+            f"{name}._extra_state".lstrip("."): module
+            for name, module in self.engine.module.named_modules()
+            if type(module).set_extra_state is not torch.nn.Module.set_extra_state
+        }
+        if modules:
+            files = self.checkpoint.model_files
+            own = files[partitions.tp_rank(self.engine) * len(files) // self.engine.mp_world_size]
+            # These are the user's objects. DeepSpeed has just unpickled the same file in the same way.
+            saved = torch.load(own, map_location="cpu", mmap=True, weights_only=False)["module"]
+            for key in (key for key in modules if key in saved):
+                modules[key].set_extra_state(copy.deepcopy(saved[key]))
+
+    def _verify_files(self) -> None:
+        """Each rank checks its share of the CRCs, and all of them raise."""
+        rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        complaint = None
+        try:
+            for file in self.checkpoint.files[rank::ranks]:
+                integrity.verify(file)
+        except CheckpointError as error:
+            complaint = str(error)
+        complaints: list[str | None] = [None] * ranks
+        torch.distributed.all_gather_object(complaints, complaint)
+        if first := next(filter(None, complaints), None):
+            raise CheckpointError(first)
 
     def _load_loss_scale(self) -> None:
         """What a dynamic scaler has learnt. Its settings, a static scale and the clip stay as the config gives them."""

@@ -115,7 +115,9 @@ class CaseRun:
         outcome = self.launcher.run(job)
         if outcome.crash:
             outcome.crash.rank = None
-            self.result.crash = self.result.crash or outcome.crash
+            # A crash that the scenario expects must not hide that nothing was checked.
+            if self.result.crash is None or self.scenario.expect:
+                self.result.crash = outcome.crash
         return outcome.value or Findings()
 
     def _point_at_the_failure(self) -> None:

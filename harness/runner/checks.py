@@ -119,7 +119,10 @@ class _Judge:
         try:
             converted = open_checkpoint(PhasePaths(self.work, self.scenario, phase).universal).snapshot()
             # The working weights are the master weights, rounded, and a universal checkpoint leaves them out.
-            comparison = compare_snapshots(*_comparable(saved.without(names.WORKING), converted))
+            live = saved.without(names.WORKING)
+            # Extra state stays in the model file, unread. The restore check sees whether it came back.
+            live.values = {key: value for key, value in live.values.items() if not names.is_extra_state(key)}
+            comparison = compare_snapshots(*_comparable(live, converted))
         except CheckpointError as error:
             comparison = Comparison(
                 differences=[Difference("<checkpoint>", "files", expected="readable", actual=str(error))]

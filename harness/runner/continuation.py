@@ -11,7 +11,7 @@ from harness.reference.step import LOSS, ReferenceStep
 from harness.results import Comparison
 from harness.state.compare import compare_snapshots, compare_values, key_differences
 from harness.state.records import Moment
-from harness.state.snapshot import ENGINE, GRADIENT, Key, Snapshot, is_parameter
+from harness.state.snapshot import ENGINE, GRADIENT, Key, Snapshot, is_extra_state, is_parameter
 
 # DeepSpeed counts each sample once for each TP rank, and no step depends on the count.
 _SAMPLES = (ENGINE, "global_samples")
@@ -41,7 +41,7 @@ def _compare(uninterrupted: ReferenceStep, resumed: ReferenceStep) -> Comparison
     expected, actual = uninterrupted.observed(), resumed.observed()
     comparison = Comparison(differences=key_differences(_state_only(expected), _state_only(actual)))
     for key, value in expected.items():
-        if key in actual and key != _SAMPLES:
+        if key in actual and key != _SAMPLES and not is_extra_state(key):  # neither has a prediction
             pair = [step.expected.predictions.get(key) for step in (uninterrupted, resumed)]
             bound = _allowance(*pair) if is_parameter(key[0]) or key == LOSS else None
             origin = pair[0].origin if pair[0] else None

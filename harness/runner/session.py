@@ -125,7 +125,9 @@ class Session:
         finally:
             is_bad = result.verdict in ("failed", "error") and not self.launcher.is_closed
             # On a full disk, what is kept would fail the other cases too.
-            is_full = result.crash is not None and re.search("disk is full|No space left|quota", result.crash.message)
+            is_full = result.crash is not None and re.search(
+                "disk is full|No space left|Disk quota", result.crash.message
+            )
             if work and keep and is_bad and not is_full:
                 result.kept = str(work)
             elif work:

@@ -41,6 +41,8 @@ def gather_cases(
             cases.append(source)
         elif isinstance(source, Scenario | dict):
             cases += case_of(source)
+        elif not isinstance(source, str | os.PathLike):
+            raise InputError(f"a scenario is a path or a mapping, not a {type(source).__name__}")
     if names := list(names):
         if absent := next((name for name in names if name not in {case.name for case in cases}), None):
             raise InputError(unknown("case", absent, [case.name for case in cases]))

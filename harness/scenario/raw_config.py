@@ -98,6 +98,15 @@ def check_agreement(scenario: Scenario) -> None:
             for section in _SECTIONS:
                 if not isinstance(config.get(section, {}), dict):
                     raise Problem((*keys, section), f"expected a mapping, not {brief(config[section])}")
+            for key in config:
+                if meant := vocabulary.misspelt_config_key(key):
+                    raise Problem((*keys, key), f"DeepSpeed would ignore {brief(key)}; did you mean {meant!r}?")
+            for dotted in ("communication_data_type", "data_types.grad_accum_dtype"):
+                if setting(config, dotted, "fp32") not in ("fp32", scenario.precision):
+                    raise Problem(
+                        (*keys, *dotted.split(".")),
+                        f"the reference allows for rounding to {scenario.precision}, and to no other half precision",
+                    )
         config = phase_config(scenario, index)
         place = ("phases", index, "deepspeed") if phase.deepspeed else ("deepspeed",)
         for name, raw, declared in _claims(scenario, index, config):

@@ -22,6 +22,22 @@ FIXES = (
     "zero0-tp-norm",
 )
 
+# DeepSpeed ignores a key that it does not know, so a misspelling of one of these would go untested.
+CONFIG_KEYS = [
+    "zero_optimization",
+    "optimizer",
+    "scheduler",
+    "tensor_parallel",
+    "checkpoint",
+    "data_types",
+    "communication_data_type",
+    "gradient_clipping",
+    "gradient_accumulation_steps",
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "bfloat16",
+]
+
 MUON = "Muon"
 ADAMS = ("Adam", "AdamW")
 _SHARED = "lr foreach maximize differentiable"
@@ -81,6 +97,12 @@ SCHEDULERS = {
 def canonical(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` spells, in any letter case."""
     return next((choice for choice in choices if choice.lower() == word.strip().lower()), None)
+
+
+def misspelt_config_key(key: str) -> str | None:
+    """The top-level key of a DeepSpeed config that `key` nearly spells."""
+    nearest = difflib.get_close_matches(key[:80], CONFIG_KEYS, n=1, cutoff=0.88)
+    return nearest[0] if nearest and key not in CONFIG_KEYS and key[:1].isalpha() else None
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:

@@ -35,6 +35,15 @@ def group_name(index: int) -> str:
     return f"<group {index}>"
 
 
+def extra_state_name(module: str) -> str:
+    """What a module returns from `get_extra_state` counts as a buffer under this name."""
+    return f"<extra state of {module or 'the model'}>"
+
+
+def is_extra_state(key: Key) -> bool:
+    return key[1] == BUFFER and not is_parameter(key[0])
+
+
 def is_parameter(name: str) -> bool:
     return not name.startswith("<")
 

@@ -1,4 +1,4 @@
-description: A user's own model, with BatchNorm's buffers, and a user's own optimizer class.
+description: A user's own model, with BatchNorm, a shared buffer and extra state, and a user's own optimizer class.
 model: {type: custom, build: "own_code:Classifier", batch: "own_code:batch"}
 optimizer: {type: "own_code:Smoothed", lr: 0.05}
 clip: 0.1

@@ -9,9 +9,19 @@ class Classifier(nn.Module):
         super().__init__()
         self.features = nn.Sequential(nn.Conv1d(2, 5, 3), nn.BatchNorm1d(5), nn.Tanh(), nn.Dropout(0.5), nn.Flatten())
         self.head = nn.Linear(30, 4)
+        self.register_buffer("offset", torch.randn(4))
+        self.head.register_buffer("offset", self.offset)  # one buffer under two names
+        self.batches_seen = 0
+
+    def get_extra_state(self):
+        return {"batches_seen": self.batches_seen}
+
+    def set_extra_state(self, state):
+        self.batches_seen = state["batches_seen"]
 
     def forward(self, signals, labels):
-        return nn.functional.cross_entropy(self.head(self.features(signals)), labels)
+        self.batches_seen += 1
+        return nn.functional.cross_entropy(self.head(self.features(signals)) + self.offset, labels)
 
 
 def batch(step, size):

@@ -1,0 +1,70 @@
+"""Ways in which a run could pass without having tested what it was asked to."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import harness
+from harness.scenario.cases import case_of
+
+SGD = {"optimizer": {"type": "sgd"}, "phases": [{"zero": 1, "dp": 1, "steps": 1}]}
+PLANTS = """
+def drop_extra_state(phase, rank):
+    from harness.fixes.universal_loader import Loader
+
+    Loader._load_extra_states = lambda self: None
+
+
+def crash_and_spoil_the_records(phase, rank):
+    from harness.engine import recorder
+    from harness.stages import under_test
+
+    def spoil(folder, moment, rank, record):
+        (folder / f"state-{moment}-rank{rank}.pickle").write_bytes(b"spoilt")
+        with under_test("stepping"):
+            raise RuntimeError("the known defect")
+
+    recorder.write_record = spoil
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "gaps.py").write_text(PLANTS)
+    shutil.copy(Path(__file__).parent.parent / "scenarios/reshard/own_code.py", tmp_path)
+    return tmp_path
+
+
+def test_lost_extra_state_fails_restore(run_scenario, folder):
+    model = {"type": "custom", "build": "own_code:Classifier", "batch": "own_code:batch"}
+    result = run_scenario(
+        folder, **SGD | {"model": model, "phases": SGD["phases"] * 2, "setup": "gaps:drop_extra_state"}
+    )
+    first = result.failed_checks[0]
+    assert (first.name, [found.param for found in first.differences]) == ("restore", ["<extra state of the model>"])
+
+
+def test_an_expected_crash_does_not_hide_that_the_checks_broke(run_scenario, folder):
+    result = run_scenario(folder, **SGD, setup="gaps:crash_and_spoil_the_records", expect={"error": "the known defect"})
+    assert (result.verdict, result.crash.stage) == ("error", "checking")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"zero_optimisation": {"stage": 1}}, "did you mean 'zero_optimization'"),
+        ({"gradient_cliping": 0.05}, "did you mean 'gradient_clipping'"),
+        ({"communication_data_type": "bf16"}, "allows for rounding to fp32"),
+    ],
+)
+def test_a_raw_setting_that_would_not_be_tested_is_refused(config, message):
+    with pytest.raises(harness.ScenarioError, match=message):
+        case_of(SGD | {"deepspeed": config})
+
+
+def test_run_takes_a_tuple_and_refuses_what_is_no_scenario():
+    with pytest.raises(harness.ScenarioError, match=r"absent\.yaml: no such file"):
+        harness.run(("absent.yaml",))
+    with pytest.raises(harness.InputError, match="not a set"):
+        harness.run({"absent.yaml"})
