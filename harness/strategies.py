@@ -133,10 +133,8 @@ def _scenarios(draw: Draw, precision: str | None, max_ranks: int) -> dict[str, A
         phases.append(_phase(draw, tp, max_ranks, precision) if resume == "universal" else same)
     scenario: dict[str, Any] = draw(_layouts(phases[0]["dp"], tp)) | {"phases": phases, "precision": precision}
     scenario |= {"clip": draw(_choice([0.0, 0.05, 0.05, 1.0])), "seed": draw(st.integers(0, 999))}
-    if _has_group_without_elements(scenario):
-        scenario["expect"] = {"error": "has no elements on TP rank", "reason": "a group is empty on some TP rank"}
-    elif _has_muon_that_bf16_refuses(scenario):
-        scenario["expect"] = {"error": "two-dimensional matrices only", "reason": "BF16_Optimizer's Muon is 2-D only"}
+    if refusal := _first_refusal(scenario):
+        scenario["expect"] = refusal
     if draw(_sometimes(2)):
         scenario["scheduler"] = _scheduler(draw, [group["lr"] for group in scenario["optimizer"]])
     if precision == "fp16" and draw(_sometimes(2)):
@@ -147,22 +145,21 @@ def _scenarios(draw: Draw, precision: str | None, max_ranks: int) -> dict[str, A
     return scenario
 
 
-def _has_group_without_elements(scenario: dict[str, Any]) -> bool:
-    """A known defect, pinned in scenarios/reshard: only fp32 at ZeRO-0 trains a group that a TP rank lacks."""
-    return any(set(group["params"]) <= set(_ATTENTION) for group in scenario["optimizer"]) and any(
-        phase["tp"] > scenario["model"]["kv_heads"] and (phase["zero"] or scenario["precision"] != "fp32")
-        for phase in scenario["phases"]
-    )
-
-
-def _has_muon_that_bf16_refuses(scenario: dict[str, Any]) -> bool:
-    """A limit of DeepSpeed's, pinned in scenarios/reshard: Muon in more than two dimensions, in BF16_Optimizer."""
-    shapes = scenario["model"].get("shapes", [])
-    deep = {f"tensors.{index}.weight" for index, shape in enumerate(shapes) if len(shape) > 2}
-    configs = [phase.get("deepspeed", {}) for phase in scenario["phases"] if phase["zero"] == 1]
-    return any(group["type"] == "muon" and deep & set(group["params"]) for group in scenario["optimizer"]) and any(
-        "data_types" in config and not offloads_optimizer(config) for config in configs
-    )
+def _first_refusal(scenario: dict[str, Any]) -> dict[str, str] | None:
+    """The `expect` for the first of DeepSpeed's limits that a run meets. Each is pinned in scenarios/reshard."""
+    model, groups = scenario["model"], scenario["optimizer"]
+    muon = {name for group in groups if group["type"] == "muon" for name in group["params"]}
+    filters = {f"tensors.{index}.weight" for index, shape in enumerate(model.get("shapes", [])) if len(shape) > 2}
+    has_attention_group = any(set(group["params"]) <= set(_ATTENTION) for group in groups)
+    for phase in scenario["phases"]:
+        has_flat_groups = phase["zero"] or scenario["precision"] != "fp32"
+        if has_attention_group and phase["tp"] > model["kv_heads"] and has_flat_groups:
+            return {"error": "has no elements on TP rank", "reason": "a group is empty on some TP rank"}
+        config = phase.get("deepspeed", {})
+        is_bf16_optimizer = phase["zero"] == 1 and "data_types" in config and not offloads_optimizer(config)
+        if is_bf16_optimizer and muon and (phase["tp"] > 1 or muon & filters):
+            return {"error": "BF16 Muon currently", "reason": "BF16_Optimizer's Muon takes neither TP nor filters"}
+    return None
 
 
 def _phase(draw: Draw, tp: int, max_ranks: int, precision: str) -> dict[str, Any]:

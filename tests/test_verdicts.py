@@ -144,3 +144,15 @@ def test_a_real_run_whose_clip_never_fires_says_so(run_scenario):
     result = run_scenario(optimizer={"type": "adamw"}, clip=1000, phases=[{"zero": 1, "dp": 1, "steps": 1}])
     assert (result.verdict, result.exercised["steps_clipped"]) == ("passed", 0)
     assert [warning.partition(":")[0] for warning in result.warnings] == ["the clip never fired"]
+
+
+def test_runs_that_part_at_an_overflow_pass_and_say_where_continue_stopped(run_scenario):
+    result = run_scenario(
+        model={"type": "tensors", "shapes": [[1]]},
+        optimizer={"type": "adamw", "lr": 0.01},
+        precision="fp16",
+        deepspeed={"fp16": {"hysteresis": 1, "loss_scale_window": 1}},
+        phases=[{"zero": 2, "dp": 1}, {"zero": 0, "dp": 4}, {"zero": 3, "dp": 1, "steps": 2}],
+    )
+    assert result.verdict == "passed"
+    assert any(warning.endswith("it overflowed at one layout only") for warning in result.warnings)

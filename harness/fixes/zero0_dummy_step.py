@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from harness.fixes.adagrad_rebuild import drop_orphaned_state
 from harness.fixes.patching import FUSED, UNFUSED, Fix, Wrapper
 
 
 def _leave_to_the_first_step(upstream: Wrapper, self: Any) -> None:
     """An optimizer allocates its state when it first steps, as it does under ZeRO."""
-    # Adagrad has allocated some already, for the half-precision weights that it no longer holds. Saving trips on it.
-    held = {master for group in self.optimizer.param_groups for master in group["params"]}
-    for weight in [weight for weight in self.optimizer.state if weight not in held]:
-        del self.optimizer.state[weight]
+    drop_orphaned_state(self.optimizer)
 
 
 FIX = Fix(

@@ -106,7 +106,7 @@ class _Judge:
                 resumed.add(
                     number, self._continuation(resumed.exact, step, number, uninterrupted, other, before is first.state)
                 )
-                uninterrupted = other.state
+                uninterrupted = None if phase in self.findings.parted_at else other.state
             self.applied += not step.skipped
             before, reached = moment.state, number
             del step  # before the next one is built
@@ -141,6 +141,8 @@ class _Judge:
         resumed = (
             ReferenceStep(self.reference, step.phase, number, self.applied, before, step.after) if is_first else step
         )
+        if uninterrupted.skipped != resumed.skipped:
+            self.findings.parted_at[step.phase] = number
         return continuation.compare_within_rounding(uninterrupted, resumed)
 
     def _single(self, name: CheckName, phase: int, step: int, comparison: Comparison) -> None:

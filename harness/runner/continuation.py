@@ -39,6 +39,9 @@ def compare_within_rounding(uninterrupted: ReferenceStep, resumed: ReferenceStep
 
 def _compare(uninterrupted: ReferenceStep, resumed: ReferenceStep) -> Comparison:
     expected, actual = uninterrupted.observed(), resumed.observed()
+    if uninterrupted.skipped != resumed.skipped:
+        # The reference allows either: a rank's fp16 gradient can overflow on few rows and not on many.
+        expected, actual = {LOSS: expected[LOSS]}, {LOSS: actual[LOSS]}
     comparison = Comparison(differences=key_differences(_state_only(expected), _state_only(actual)))
     for key, value in expected.items():
         if key in actual and key != _SAMPLES and not is_extra_state(key):  # neither has a prediction

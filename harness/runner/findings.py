@@ -19,6 +19,7 @@ class Findings:
     steps: list[Step] = field(default_factory=list)
     split_by_zero: set[str] = field(default_factory=set)  # matrices that crossed a partition's edge in some phase
     split_by_tp: set[str] = field(default_factory=set)
+    parted_at: dict[int, int] = field(default_factory=dict)  # by phase: the step that overflowed at one layout only
     resolution: Resolution = field(default_factory=Resolution)
 
     def note_layout(self, state: Snapshot) -> None:
@@ -56,6 +57,8 @@ class Findings:
                 found.append(f"every step of phase {phase} overflowed and was skipped")
             elif not any(all(step.reference_lr) and not step.skipped for step in own):
                 found.append(f"no step of phase {phase} had a learning rate above zero in every group")
+        for phase, number in self.parted_at.items():
+            found.append(f"continue stopped at step {number} of phase {phase}: it overflowed at one layout only")
         if any(phase.zero and phase.dp > 1 for phase in scenario.phases) and not self.split_by_zero:
             found.append("no matrix crossed a partition's edge")
         if any(phase.tp > 1 for phase in scenario.phases) and not self.split_by_tp:
