@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib
 import io
-import sys
 
 import torch
 
@@ -15,12 +14,14 @@ from harness.fixes.registry import records
 
 # What a worker would import when it first needs it. Other releases of torch and DeepSpeed lack some of these.
 _LAZY_IMPORTS = (
+    "encodings.cp437",
     "torch._dynamo",
     "torch._subclasses.schema_check_mode",
     "torch.distributed.device_mesh",
     "torch.profiler._cupti_monitor",
     "torch.utils.serialization",
     "deepspeed.checkpoint.ds_to_universal",
+    "deepspeed.comm.mori",
     "deepspeed.module_inject.auto_ep_config",
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.moe.routing_replay",
@@ -46,10 +47,7 @@ def warm_up() -> None:
 
 def _rehearse() -> None:
     """Runs no backward pass: where torch sees an accelerator, that starts threads, which a fork would lose."""
-    if sys.platform != "linux":  # on a Mac, seeding wakes Metal, which does not survive a fork either
-        return
     with contextlib.suppress(Exception):  # a worker meets the same error, and reports it
-        torch.manual_seed(0)
         file = io.BytesIO()
         torch.save({"tensor": torch.zeros(1)}, file)
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import warnings
 from collections.abc import Iterable
@@ -55,19 +56,23 @@ def _status(name: str, untested: bool = False) -> FixStatus:
     import deepspeed
 
     fix, version = record(name), Version(deepspeed.__version__).base_version
-    if version not in SpecifierSet(fix.needed):
+    if not _is_among(version, fix.needed):
         return FixStatus(name, "not needed", f"DeepSpeed {version} does not have the defect")
-    tested = SpecifierSet(fix.tested)
-    if any(clause.operator == ">=" and version not in clause for clause in tested):
+    if any(clause.startswith(">=") and not _is_among(version, clause) for clause in fix.tested.split(",")):
         return FixStatus(name, "unsupported", f"DeepSpeed {version} is older than those tested, {fix.tested}")
     if missing := _unrecognised.get(name) or next(filter(_is_missing, (*fix.wraps, *fix.uses)), None):
         return FixStatus(name, "unsupported", f"the installed code has no {missing}")
-    caveat = "" if version in tested else f"DeepSpeed {version} is newer than those tested, {fix.tested}"
+    caveat = "" if _is_among(version, fix.tested) else f"DeepSpeed {version} is newer than those tested, {fix.tested}"
     if name in _applied:
         return FixStatus(name, "applied", caveat)
     if caveat and not untested:
         return FixStatus(name, "unsupported", f"{caveat}; if `roundtrip run` passes with it, pass untested=True")
     return FixStatus(name, "not applied", caveat)
+
+
+@functools.cache  # every rank asks several times for each fix
+def _is_among(version: str, releases: str) -> bool:
+    return version in SpecifierSet(releases)
 
 
 def _is_missing(target: str) -> bool:

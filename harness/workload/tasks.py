@@ -32,7 +32,9 @@ class Task:
 
     def build_model(self, phase: int) -> nn.Module:
         """Each phase starts from other weights, so that a load that does nothing cannot match."""
-        torch.manual_seed(self.scenario.seed * 1000 + phase)
+        # torch.manual_seed formats a stack trace for each kind of device that is not in use, which takes milliseconds.
+        set_seed = torch.manual_seed if torch.cuda.is_initialized() else torch.default_generator.manual_seed
+        set_seed(self.scenario.seed * 1000 + phase)
         model = self._construct()
         for module in model.modules():
             # No two layouts would draw the same masks.
