@@ -13,8 +13,9 @@ def next_scaler(before: dict[str, Any], overflowed: bool, fp16_config: dict[str,
     hysteresis = fp16_config.get("hysteresis", 2)
     if overflowed:
         after["last_overflow_iter"] = before["cur_iter"]
-        if before.get("cur_hysteresis", 1) > 1:
-            after["cur_hysteresis"] -= 1
+        # A scaler that keeps no count of it still owes the hysteresis that the config asks for.
+        if (remaining := before.get("cur_hysteresis", hysteresis)) > 1:
+            after["cur_hysteresis"] = remaining - 1
         else:
             after["cur_scale"] = max(before["cur_scale"] / 2, fp16_config.get("min_loss_scale", 1))
         return after
