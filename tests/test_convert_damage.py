@@ -171,3 +171,12 @@ def test_a_converted_folder_with_another_steps_model_file(tmp_path):
     with pytest.raises(CheckpointError, match=f"{MODEL}: it is from step 2"):
         harness.diff(output, output)
     assert contents(output) == before
+
+
+def test_a_damaged_pickle_is_refused_before_it_is_read(tmp_path):
+    """One flipped bit in a pickle can ask for gigabytes, or give `inspect` a wrong value to show."""
+    file = tmp_path / "file.pt"
+    torch.save({"name": "abcdef"}, file)
+    file.write_bytes(file.read_bytes().replace(b"abcdef", b"abcdeg"))
+    with pytest.raises(CheckpointError, match=r"data\.pkl fails its CRC"):
+        pickles.load(file)

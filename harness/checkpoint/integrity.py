@@ -15,13 +15,15 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and o
 _CHUNK = 512 << 10  # fits in the cache
 
 
-def verify(path: Path) -> None:
+def verify(path: Path, *, only: str = "") -> None:
+    """Checks each record whose name ends in `only`."""
     try:
         with io.FileIO(path) as file, zipfile.ZipFile(file) as archive:
             records = archive.infolist()
             if not any(record.CRC for record in records):
                 return  # saved with torch.serialization.set_crc32_options(False)
-            buffer = memoryview(bytearray(min(_CHUNK, max(record.file_size for record in records))))
+            records = [record for record in records if record.filename.endswith(only)]
+            buffer = memoryview(bytearray(min(_CHUNK, max((record.file_size for record in records), default=0))))
             for record in records:
                 if record.compress_type != zipfile.ZIP_STORED:
                     raise CheckpointError(f"{path}: the file was recompressed, so its tensors cannot be mapped")

@@ -15,6 +15,7 @@ from typing import Any
 import numpy
 import torch
 
+from harness.checkpoint import integrity
 from harness.errors import CheckpointError
 
 
@@ -101,6 +102,7 @@ class _NamingPickler(pickle._Pickler):
 
 def load(path: Path) -> Any:
     """The file's content, with its tensors mapped and not read."""
+    integrity.verify(path, only="data.pkl")  # one flipped bit there can make the unpickler fill all memory
     try:
         try:
             allowed: list[Any] = [(value, name) for name, value in _DEEPSPEED.items()]
@@ -110,10 +112,6 @@ def load(path: Path) -> Any:
             # weights_only rejects a whole file for one object in the client's state. Here that object becomes inert.
             inert = types.SimpleNamespace(__name__="inert", Unpickler=_InertUnpickler)
             return torch.load(path, map_location="cpu", mmap=True, weights_only=False, pickle_module=inert)
-    except FileNotFoundError:
-        raise CheckpointError(f"{path}: the file is missing") from None
-    except PermissionError as error:
-        raise CheckpointError(f"{path}: {error.strerror}") from None
     except MemoryError:
         raise
     except Exception as error:  # a damaged pickle can raise anything

@@ -14,7 +14,7 @@ from harness.errors import CheckpointError
 
 
 def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True) -> Checkpoint:
-    """Reads no tensor, and so checks no CRC: call `verify` for that."""
+    """Reads no tensor, and so checks no tensor's CRC: call `verify` for that."""
     listing = locate(path)
     try:
         return open_universal(listing) if listing.is_universal else open_native(listing, strict)
