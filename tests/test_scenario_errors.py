@@ -1,5 +1,6 @@
 """A bad scenario is refused with its file, line and cause, before anything heavy starts."""
 
+import json
 import re
 import subprocess
 import sys
@@ -63,6 +64,12 @@ def test_error_has_the_line_and_cause_that_the_file_states(path):
 def test_files_that_are_no_scenario_or_too_large(tmp_path, content, cause):
     (path := tmp_path / "bad.yaml").write_bytes(content)
     assert cause in error_of(path)
+
+
+@pytest.mark.parametrize("key", ["\r", " ", "", "clip ", "\x1b[2J"])
+def test_a_key_that_cannot_be_seen_is_quoted(tmp_path, key):
+    (path := tmp_path / "bad.yaml").write_text(f"{GOOD}{json.dumps(key)}: 1")
+    assert error_of(path).startswith(f"{path}:3: {key!r}: unknown key")
 
 
 def test_a_mistyped_path_gets_the_nearest_file(tmp_path):

@@ -169,6 +169,10 @@ def _line(document: Document, origins: dict[KeyPath, KeyPath], keys: KeyPath) ->
 
 
 def _error(document: Document, origins: dict[KeyPath, KeyPath], problem: Problem) -> ScenarioError:
-    place = ".".join(str(key)[:80] for key in _locate(document, origins, problem.keys))
+    place = ".".join(_visible(str(key)) for key in _locate(document, origins, problem.keys))
     line = _line(document, origins, problem.keys)
     return ScenarioError(f"{document.path}:{line}: {place + ': ' if place else ''}{problem.cause}")
+
+
+def _visible(key: str) -> str:
+    return key[:80] if key and key.isprintable() and key == key.strip() else brief(key)
