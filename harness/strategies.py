@@ -156,7 +156,8 @@ def _first_refusal(scenario: dict[str, Any]) -> dict[str, str] | None:
         if has_attention_group and phase["tp"] > model["kv_heads"] and has_flat_groups:
             return {"error": "has no elements on TP rank", "reason": "a group is empty on some TP rank"}
         config = phase.get("deepspeed", {})
-        is_bf16_optimizer = phase["zero"] == 1 and "data_types" in config and not offloads_optimizer(config)
+        widens_bf16 = scenario["precision"] == "bf16" and "data_types" in config
+        is_bf16_optimizer = widens_bf16 and phase["zero"] == 1 and not offloads_optimizer(config)
         if is_bf16_optimizer and muon and (phase["tp"] > 1 or muon & filters):
             return {"error": "BF16 Muon currently", "reason": "BF16_Optimizer's Muon takes neither TP nor filters"}
     return None
@@ -176,6 +177,7 @@ def _phase(draw: Draw, tp: int, max_ranks: int, precision: str) -> dict[str, Any
         settings = {"offload_optimizer": st.just({"device": "cpu"}), "reduce_bucket_size": _choice([8, 10**6])}
     if phase["zero"] in (1, 2):
         settings |= dict.fromkeys(("round_robin_gradients", "overlap_comm", "parameter_alignment"), st.just(True))
+        settings |= dict.fromkeys(("reduce_scatter", "contiguous_gradients"), st.just(False))
     if phase["zero"] == 3:
         settings |= {"stage3_param_persistence_threshold": _choice([0, 10**5])}
         settings |= {"save_muon_momentum_buffer_in_memory": st.just(True)}
@@ -183,7 +185,7 @@ def _phase(draw: Draw, tp: int, max_ranks: int, precision: str) -> dict[str, Any
     if phase["zero"] == 3 and draw(_sometimes(2)):
         zero["sub_group_size"] = draw(_choice([1, 10, 40]))
     config: dict[str, Any] = {"zero_optimization": zero} if zero else {}
-    if precision == "bf16" and phase["zero"] and draw(_sometimes(6)):
+    if precision != "fp32" and phase["zero"] and draw(_sometimes(4)):
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     return phase | ({"deepspeed": config} if config else {})
 

@@ -1,14 +1,17 @@
-"""muon-momentum: with `save_muon_momentum_buffer_in_memory`, the step uses the momentum that was loaded.
+"""muon-momentum: at ZeRO-3, a resumed run treats Muon's momentum as the run that saved it did.
 
-ZeRO-3 then reads the momentum from a table of its own, which a load leaves pointing at the fresh zeros.
+With `save_muon_momentum_buffer_in_memory`, ZeRO-3 reads the momentum from a table of its own, which a load leaves
+pointing at the fresh zeros.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from harness.fixes.partitions import MOMENTUM
-from harness.fixes.patching import ENGINE, Fix, Wrapper
+from harness.fixes.patching import ENGINE, ZERO3, Fix, Wrapper, overridden
 
 
 def _adopt_loaded_momentum(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -22,9 +25,18 @@ def _adopt_loaded_momentum(upstream: Wrapper, engine: Any, *arguments: Any, **ke
     return result
 
 
+def _create_momentum(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> None:
+    """An offloaded momentum is computed in the accumulation dtype. A narrower one rounds it, until a load widens it."""
+    dtype = self.communication_data_type
+    if self.offload_optimizer:
+        dtype = torch.promote_types(dtype, self.gradient_accumulation_dtype)
+    with overridden(self, communication_data_type=dtype):
+        upstream(self, *arguments, **keywords)
+
+
 FIX = Fix(
     name="muon-momentum",
-    wrong="With save_muon_momentum_buffer_in_memory, ZeRO-3 loads Muon's momentum and then steps from zeros.",
-    remove_when="ZeRO-3's loaders update its table of momenta.",
-    wraps={f"{ENGINE}.load_checkpoint": _adopt_loaded_momentum},
+    wrong="After a resume, ZeRO-3 steps from zeros if Muon's momentum is kept in memory, or rounds it differently.",
+    remove_when="ZeRO-3's loaders update its table of momenta, and a new momentum has the dtype it is computed in.",
+    wraps={f"{ENGINE}.load_checkpoint": _adopt_loaded_momentum, f"{ZERO3}._create_momentum_buffer": _create_momentum},
 )

@@ -15,7 +15,7 @@ def relevant_fixes(scenario: Scenario) -> list[str]:
 
     def is_set(option: str) -> bool:
         configs = (phase_config(scenario, index) for index in range(len(scenario.phases)))
-        return any(setting(config, f"zero_optimization.{option}") for config in configs)
+        return any(setting(config, option) for config in configs)
 
     has_tp = any(phase.tp > 1 for phase in scenario.phases)
     has_adam = any(group.type in ADAMS for group in scenario.optimizer)
@@ -25,8 +25,9 @@ def relevant_fixes(scenario: Scenario) -> list[str]:
         "warmup-lr": bool(scenario.scheduler and scenario.scheduler.options.get("warmup_max_lr") == "auto"),
         "universal": any(phase.resume == "universal" for phase in scenario.phases[1:]),
         "adagrad-rebuild": any(group.type == "Adagrad" for group in scenario.optimizer),
-        "muon-momentum": is_set("save_muon_momentum_buffer_in_memory"),
-        "elastic-checkpoint": is_set("elastic_checkpoint"),
+        "muon-accumulation": scenario.uses_muon and is_set("data_types.grad_accum_dtype"),
+        "muon-momentum": scenario.uses_muon and any(phase.zero == 3 for phase in scenario.phases),
+        "elastic-checkpoint": is_set("zero_optimization.elastic_checkpoint"),
         "empty-shards": any(phase.tp > 1 and phase.zero == 3 for phase in scenario.phases),
         "uneven-shards": has_tp,
         "fused-adam-steps": has_adam and scenario.kernels != "portable" and any(p.zero == 0 for p in scenario.phases),

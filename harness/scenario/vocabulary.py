@@ -10,6 +10,7 @@ FIXES = (
     "warmup-lr",
     "universal",
     "adagrad-rebuild",
+    "muon-accumulation",
     "muon-momentum",
     "elastic-checkpoint",
     "empty-shards",

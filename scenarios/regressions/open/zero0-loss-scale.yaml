@@ -10,3 +10,5 @@ expect:
   check: reference
   state: gradient_scale
   unless: zero0-loss-scale
+# 0.18.2 scales the loss, and fails by zero0-dummy-step alone.
+marks: [since_0_19_2]
