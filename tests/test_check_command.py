@@ -57,6 +57,14 @@ def test_the_clip_does_not_hide_a_halved_gradient(session, tmp_path):
     assert advice.fixed.exercised["steps_clipped"] > 0
 
 
+def test_the_small_model_has_a_whole_layer_in_one_partition(session, tmp_path):
+    config = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}, "gradient_clipping": 0}
+    config |= {"optimizer": {"type": "Muon", "params": {"torch_adam": True}}, "zero_optimization": {"stage": 2}}
+    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+    advice = advise(session, path, target={})
+    assert list(advice.cures) == ["muon-accumulation"], wording.verdict_lines(advice)
+
+
 def test_a_config_that_deepspeed_refuses_has_no_cure(session, tmp_path):
     (config := tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2, "overlap_com": true}}')
     advice = advise(session, config, start={"dp": 1})

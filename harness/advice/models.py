@@ -18,8 +18,9 @@ _HIDDEN_MATRICES = {
     "llama": "model.layers.*_proj.weight",
     "gpt2": "transformer.h.*.c_*.weight",
 }
+_LAYERS = 2  # so that a layer's matrices and vectors meet in one rank's partition, as in a real model
 # Below the gradient's norm, so that it fires; above half of it, or a halved gradient would be clipped to the same.
-_CLIP_AT_WIDTH_32 = 0.6
+_CLIP_AT_WIDTH_32 = 0.7
 _CLIP_FOR_ANY_MODEL = 0.05
 
 
@@ -48,12 +49,13 @@ def small_model(chosen: str | dict[str, Any], tp_degrees: list[int]) -> SmallMod
         return SmallModel(chosen, _HIDDEN_MATRICES.get(str(family), "matrices"), _CLIP_FOR_ANY_MODEL)
     kv_heads = math.lcm(2, *tp_degrees)
     heads, hidden = 2 * kv_heads, 16 * kv_heads
+    attention = {"heads": heads, "kv_heads": kv_heads}
     tokens = {"vocab_size": 47, "bos_token_id": 0, "eos_token_id": 1}
-    llama = {"hidden_size": hidden, "intermediate_size": 2 * hidden, "num_hidden_layers": 1}
+    llama = {"hidden_size": hidden, "intermediate_size": 2 * hidden, "num_hidden_layers": _LAYERS}
     llama |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    gpt2 = {"n_embd": hidden, "n_layer": 1, "n_head": heads, "n_positions": 16}
+    gpt2 = {"n_embd": hidden, "n_layer": _LAYERS, "n_head": heads, "n_positions": 16}
     models: dict[str, dict[str, Any]] = {
-        "transformer": {"type": "transformer", "hidden": hidden, "layers": 1, "heads": heads, "kv_heads": kv_heads},
+        "transformer": {"type": "transformer", "hidden": hidden, "layers": _LAYERS} | attention,
         "mlp": {"type": "mlp"},
         "llama": {"type": "hf", "config": {"model_type": "llama"} | llama | tokens},
         "gpt2": {"type": "hf", "config": {"model_type": "gpt2"} | gpt2 | tokens},
