@@ -68,3 +68,17 @@ def test_run_takes_a_tuple_and_refuses_what_is_no_scenario():
         harness.run(("absent.yaml",))
     with pytest.raises(harness.InputError, match="not a set"):
         harness.run({"absent.yaml"})
+
+
+def test_a_state_that_the_reference_cannot_step_from_fails_and_is_no_error(run_scenario):
+    # Stock drops AMSGrad's maximum, and its ZeRO-3 loader then turns AMSGrad off, so the engine steps on.
+    groups = [{"params": "matrices", "type": "adam"}, {"type": "adam", "amsgrad": True}]
+    result = run_scenario(optimizer=groups, phases=[{"zero": 3, "dp": 1, "steps": 1}] * 2, fixes="none")
+    assert result.verdict == "failed", result.crash
+    lost = {
+        check.name
+        for check in result.failed_checks
+        for found in check.differences
+        if (found.state, found.kind) == ("max_exp_avg_sq", "missing")
+    }
+    assert lost == {"convert", "restore", "reference"}

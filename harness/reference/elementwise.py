@@ -8,9 +8,17 @@ import torch
 
 from harness.reference import rounding
 from harness.reference.prediction import Prediction
+from harness.results import Difference
 from harness.scenario.schema import Group, Scenario
 from harness.state.snapshot import MASTER, OWN_STATES, Key
 from harness.workload.optimizers import declared_options, optimizer_class
+
+
+class IncompleteState(Exception):
+    """The optimizer asked for a state that the engine did not have, so there is no step to predict."""
+
+    def __init__(self, differences: list[Difference]) -> None:
+        self.differences = differences
 
 
 def predict_update(
@@ -45,7 +53,14 @@ def predict_update(
             )
             if own := {key: given(value, weight) for key, value in states[name].items() if key not in OWN_STATES}:
                 optimizer.state[weight] = own
-        optimizer.step()
+        try:
+            optimizer.step()
+        except KeyError as error:
+            key = str(error.args[0])
+            lacking = [name for name in weights if states[name].keys() - OWN_STATES and key not in states[name]]
+            if not lacking:
+                raise
+            raise IncompleteState([Difference(name, key, kind="missing") for name in lacking]) from error
         after = {name: {MASTER: weight.detach(), **optimizer.state[weight]} for name, weight in weights.items()}
         return {(name, key): value for name, own in after.items() for key, value in own.items() if value is not None}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from harness.checkpoint.reading import open_checkpoint
 from harness.engine.paths import PhasePaths
 from harness.errors import CheckpointError
+from harness.reference.elementwise import IncompleteState
 from harness.reference.step import Reference, ReferenceStep
 from harness.results import Check, CheckName, Comparison, Difference, Step
 from harness.runner import continuation
@@ -95,7 +96,11 @@ class _Judge:
             if unusable := self.reference.unusable(before):
                 reference.add(number, Comparison(differences=unusable))
                 break
-            step = ReferenceStep(self.reference, phase, number, self.applied, before, moment)
+            try:
+                step = ReferenceStep(self.reference, phase, number, self.applied, before, moment)
+            except IncompleteState as error:
+                reference.add(number, Comparison(differences=error.differences))
+                break
             comparison = step.compare()
             reference.add(number, comparison)
             _note_resolution(self.findings.resolution, step)
