@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -65,7 +66,12 @@ def try_plan(plan: Plan, session: Session, listener: Listener) -> Advice:
         return set(fixes) >= set(relevant_fixes(case.scenario)) or run(",".join(fixes), fixes).verdict == "passed"
 
     session.prepare([case], lambda stage: listener.stage(None, stage))
-    stock, fixed = run("stock", []), run("fixed", ["all"])
+    with ThreadPoolExecutor(2) as pool:  # side by side, since one run leaves a core idle while it converts and checks
+        try:
+            stock, fixed = pool.map(run, ("stock", "fixed"), ([], ["all"]))
+        except BaseException:
+            session.close()  # or leaving the pool would wait for the ranks
+            raise
     advice = Advice(plan, session.environment, stock, fixed)
     if stock.verdict == "failed" and fixed.verdict == "passed":
         stock.cure = find_cure(case.with_fixes([]).scenario, passes_with)

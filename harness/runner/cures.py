@@ -11,13 +11,14 @@ from harness.scenario.vocabulary import ADAMS
 
 
 def relevant_fixes(scenario: Scenario) -> list[str]:
-    """The fixes that can change what this scenario does."""
+    """The fixes that can decide whether this scenario passes."""
 
     def is_set(option: str) -> bool:
         configs = (phase_config(scenario, index) for index in range(len(scenario.phases)))
         return any(setting(config, option) for config in configs)
 
     has_tp = any(phase.tp > 1 for phase in scenario.phases)
+    has_zero3_tp = any(phase.tp > 1 and phase.zero == 3 for phase in scenario.phases)
     has_adam = any(group.type in ADAMS for group in scenario.optimizer)
     can_matter = {
         "muon-clip": scenario.uses_muon,
@@ -28,8 +29,8 @@ def relevant_fixes(scenario: Scenario) -> list[str]:
         "muon-accumulation": scenario.uses_muon and is_set("data_types.grad_accum_dtype"),
         "muon-momentum": scenario.uses_muon and any(phase.zero == 3 for phase in scenario.phases),
         "elastic-checkpoint": is_set("zero_optimization.elastic_checkpoint"),
-        "empty-shards": any(phase.tp > 1 and phase.zero == 3 for phase in scenario.phases),
-        "uneven-shards": has_tp,
+        "empty-shards": has_zero3_tp,
+        "uneven-shards": has_zero3_tp,  # at other stages it only turns a hang into an error
         "fused-adam-steps": has_adam and scenario.kernels != "portable" and any(p.zero == 0 for p in scenario.phases),
         "loss-scale-growth": scenario.precision == "fp16",
         "zero0-dummy-step": scenario.precision != "fp32" and any(phase.zero == 0 for phase in scenario.phases),
