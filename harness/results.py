@@ -71,6 +71,7 @@ class Comparison:
     elements: int = 0
     differences: list[Difference] = field(default_factory=list)
     worst: float = 0.0  # the largest error as a share of its bound, over the comparisons that have one
+    not_compared: list[str] = field(default_factory=list)  # each thing that was left out, with the reason
 
     @property
     def passed(self) -> bool:
@@ -80,6 +81,7 @@ class Comparison:
         self.elements += other.elements
         self.differences += other.differences
         self.worst = max(self.worst, other.worst)
+        self.not_compared += other.not_compared
 
 
 @dataclass
@@ -151,6 +153,7 @@ class Result:
     log: str = ""  # the end of the output of the rank that holds the first difference
     kept: str | None = None  # the folder with a failed run's logs and checkpoints
     replay: str | None = None
+    not_compared: list[str] = field(default_factory=list)  # state that no check could read, with the reason
 
     @property
     def failed_checks(self) -> list[Check]:
