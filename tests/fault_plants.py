@@ -19,7 +19,7 @@ def _record(*pids):
 
 def _start_children():
     """A fork, which holds the rank's pipes open, and a program in a process group of its own, as ninja starts them."""
-    program = subprocess.Popen(["sleep", "900"], process_group=0)
+    program = subprocess.Popen(["sleep", "900"], preexec_fn=os.setpgrp)
     if not (fork := os.fork()):
         time.sleep(900)
         os._exit(0)

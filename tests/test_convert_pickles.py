@@ -93,7 +93,7 @@ def test_a_clients_ordinary_objects_survive(tmp_path):
         "args": argparse.Namespace(seed=1, data=Path("corpus"), device=torch.device("cpu")),
         "seen": collections.defaultdict(set, a={1, 2}),
         "recent": collections.deque([1.5, 2.5], maxlen=5),
-        "began": datetime.datetime(2024, 1, 2, tzinfo=datetime.UTC),
+        "began": datetime.datetime(2024, 1, 2, tzinfo=datetime.timezone.utc),
         "random": numpy.random.RandomState(0).get_state(),
         "generator": numpy.random.default_rng(0),
         "order": range(5),

@@ -17,6 +17,8 @@ _PROBE_SECONDS = 600
 _TAG = "gpu:"
 # Only torch knows whether its build, the driver and CUDA_VISIBLE_DEVICES leave it a GPU.
 _PROBE = f"""
+import sys
+sys.path[:] = filter(None, sys.path)  # the current folder may hold a torch of its own
 import torch
 for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
     print("{_TAG}", torch.cuda.get_device_properties(index).uuid)
@@ -40,7 +42,7 @@ def find_gpus(device: str) -> list[Gpu]:
         return []
     try:
         probe = subprocess.run(
-            [sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, timeout=_PROBE_SECONDS, check=False
+            [sys.executable, "-c", _PROBE], capture_output=True, text=True, timeout=_PROBE_SECONDS, check=False
         )
     except subprocess.TimeoutExpired:
         raise HarnessError(f"listing the GPUs took more than {_PROBE_SECONDS} s; try --device cpu") from None

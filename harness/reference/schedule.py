@@ -44,7 +44,8 @@ class Schedule:
     def _from_torch(self, applied: int) -> list[dict[str, Any]]:
         while len(self.history) <= applied:
             if self.history:
-                with warnings.catch_warnings(action="ignore"):  # that the stand-in itself never steps
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # that the stand-in itself never steps
                     self.torch_scheduler.step()
             pairs = zip(self.stand_in.param_groups, self.declared, strict=True)
             self.history.append([{name: group[name] for name in declared} for group, declared in pairs])

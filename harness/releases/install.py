@@ -23,6 +23,8 @@ OLDEST = Version("0.18.2")
 _RELEASE = re.compile(r"v?([0-9]{1,6}\.[0-9]{1,6}(?:\.[0-9]{1,6})?(?:(?:a|b|rc|\.post)[0-9]{1,6})?)")
 _PIP_SECONDS = 900
 _NEWEST_SHOWN = 8
+# `-m pip` would run a pip.py that lies in the current folder.
+_RUN_PIP = "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_module('pip', None, '__main__')"
 
 
 def parse_releases(lists: Iterable[str]) -> list[str]:
@@ -107,7 +109,7 @@ def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
     try:
         return subprocess.run(
-            [sys.executable, "-P", "-m", "pip", "--disable-pip-version-check", "--no-input", "--no-color", *arguments],
+            [sys.executable, "-c", _RUN_PIP, "--disable-pip-version-check", "--no-input", "--no-color", *arguments],
             env=environment | {"DS_BUILD_OPS": "0"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

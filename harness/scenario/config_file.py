@@ -13,10 +13,11 @@ from harness.errors import ScenarioError
 from harness.scenario.source import MAX_DEPTH, Document, KeyPath, read_text
 from harness.scenario.vocabulary import brief
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+# The closing quote is optional, so a match never fails and is never tried again further on.
+_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
 _COMMENT = re.compile(rf"{_STRING}|(//.*|#.*|/\*[\s\S]*?(?:\*/|\Z))")
-_TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[}}\]])")
-_TOKEN = re.compile(rf"({_STRING})(\s*+:)?|[{{}}\[\]\n]|NaN|Infinity")
+_TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[}}\]])")
+_TOKEN = re.compile(rf"({_STRING})(\s*:)?|[{{}}\[\]\n]|NaN|Infinity")
 _HINTS = {
     r"[\u201c\u201d\u2018\u2019]": 'JSON needs straight quotes ("), not curly ones',
     r"'": 'JSON needs double quotes (")',
