@@ -1,13 +1,11 @@
-import collections
 import math
 
-import numpy
 import pytest
 import torch
 
 from harness.results import Difference
 from harness.state.compare import compare_snapshots, compare_values
-from harness.state.snapshot import Region, Snapshot, plain
+from harness.state.snapshot import Region, Snapshot
 
 KEY = ("weight", "exp_avg")
 
@@ -113,19 +111,3 @@ def test_copies_that_disagree_on_either_side_fail_equal_snapshots():
     assert compare_snapshots(sound, sound).passed
     assert not compare_snapshots(sound, torn).passed
     assert not compare_snapshots(torn, sound).passed
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        numpy.float32,
-        numpy.int64,
-        lambda n: numpy.full(2, n),
-        torch.tensor,
-        lambda n: {n},
-        lambda n: collections.deque([n]),
-    ],
-)
-def test_options_of_any_usual_type_compare_by_value(make):
-    assert compare_values(KEY, plain(make(1)), plain(make(1))).passed
-    assert compare_values(KEY, plain(make(1)), plain(make(2))).differences

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,11 @@ import torch
 from harness.results import Comparison, Difference, ElementMap
 from harness.state.diagnosis import diagnose
 from harness.state.snapshot import Key, Region, Snapshot
+from harness.state.values import Unreadable, leaves
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MAP_CELLS = 48
+_LEAVES_SHOWN = 16
 
 
 def compare_snapshots(expected: Snapshot, actual: Snapshot, initial: Snapshot | None = None) -> Comparison:
@@ -51,9 +54,13 @@ def compare_values(
     both_plain = not isinstance(expected, torch.Tensor) and not isinstance(actual, torch.Tensor)
     if (both_plain and bound is None) or not (_is_numeric(expected) and _is_numeric(actual)):
         if both_plain and _equal_plain(expected, actual):
-            return Comparison(1)
-        ranks = sorted({region.rank for region in regions})
-        return Comparison(1, [Difference(*key, expected=_brief(expected), actual=_brief(actual), ranks=ranks)])
+            unread = dict.fromkeys(leaf for leaf in leaves(expected) if isinstance(leaf, Unreadable))
+            return Comparison(1, not_compared=[f"{' '.join(key)}: {leaf} cannot be read" for leaf in unread])
+        place, expected, actual = _narrowed(expected, actual)
+        difference = Difference(*key, expected=_brief(expected), actual=_brief(actual))
+        difference.ranks = sorted({region.rank for region in regions})
+        difference.diagnosis = f"at {place}" if place else None
+        return Comparison(1, [difference])
     expected, actual = _as_tensor(expected), _as_tensor(actual)
     if expected.shape != actual.shape:
         return Comparison(0, [Difference(*key, kind="shape", expected=list(expected.shape), actual=list(actual.shape))])
@@ -108,8 +115,29 @@ def _equal_plain(expected: Any, actual: Any) -> bool:
     return bool(expected == actual)
 
 
+def _narrowed(expected: Any, actual: Any) -> tuple[str, Any, Any]:
+    """Of two plain values that are too long to show, the first parts that differ, and where those lie."""
+    if _is_long(expected) or _is_long(actual):
+        keys: Iterable[Any] = ()
+        if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
+            keys = range(len(expected))
+        if isinstance(expected, dict) and isinstance(actual, dict):
+            keys = [key for key in expected if key in actual]
+        for key in keys:
+            if not _equal_plain(expected[key], actual[key]):
+                place, expected, actual = _narrowed(expected[key], actual[key])
+                return f"[{key!r}]{place}", expected, actual
+    return "", expected, actual
+
+
+def _is_long(value: Any) -> bool:
+    return len(list(itertools.islice(leaves(value), _LEAVES_SHOWN + 1))) > _LEAVES_SHOWN
+
+
 def _brief(value: Any) -> Any:
-    return f"a tensor of shape {list(value.shape)}" if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        return f"a tensor of shape {list(value.shape)}"
+    return f"a {type(value).__name__} of length {len(value)}" if _is_long(value) else value
 
 
 def _describe(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from harness.results import Difference
+from harness.state.values import plain
 
 Key = tuple[str, str]
 
@@ -109,24 +110,6 @@ class Snapshot:
     def without(self, *states: str) -> Snapshot:
         values = {key: value for key, value in self.values.items() if key[1] not in states}
         return Snapshot(values, self.regions, [found for found in self.conflicts if found.state not in states])
-
-
-def plain(value: Any) -> Any:
-    """An option or a scheduler's field as nested lists and dicts of numbers and text, which compare by value.
-
-    Any other object, such as a function, is known only by its type.
-    """
-    if isinstance(value, torch.Tensor) or type(value).__module__ == "numpy":
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-    if isinstance(value, set | frozenset):
-        return sorted(map(plain, value), key=repr)
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | deque):
-        return [plain(item) for item in value]
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    return str(value) if isinstance(value, torch.dtype) else f"<{type(value).__name__}>"
 
 
 def group_options(index: int, group: dict[str, Any]) -> dict[Key, Any]:
