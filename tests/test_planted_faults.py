@@ -1,5 +1,7 @@
 """Each fault of fixtures/faults, in a real engine, is caught by the right check. Without it the scenario passes."""
 
+import itertools
+
 import pytest
 
 from fixtures.faults import FAULTS
@@ -8,29 +10,35 @@ from fixtures.faults.hosts import HOSTS
 from harness.results import Check, Difference, Result
 
 
-def case(subject, name, precision, is_quick):
-    return pytest.param(subject, precision, id=f"{name}-{precision}", marks=() if is_quick else pytest.mark.nightly)
+def case(subject, name, precision, kernels, is_quick):
+    # The test command needs no compiler, so DeepSpeed's own kernels are left to the nightly.
+    marks = () if is_quick and kernels == "portable" else pytest.mark.nightly
+    return pytest.param(subject, precision, kernels, id=f"{name}-{precision}-{kernels}", marks=marks)
+
+
+def plantings():
+    for fault in FAULTS:
+        for precision, kernels in itertools.product(fault.precisions, fault.kernels):
+            yield case(fault, fault.name, precision, kernels, precision in fault.quick)
 
 
 def controls():
     for name, host in HOSTS.items():
         guests = [fault for fault in FAULTS if fault.host == host]
-        for precision in sorted({precision for fault in guests for precision in fault.precisions}):
-            yield case(host, name, precision, any(precision in fault.quick for fault in guests))
+        used = {pair for fault in guests for pair in itertools.product(fault.precisions, fault.kernels)}
+        for precision, kernels in sorted(used):
+            yield case(host, name, precision, kernels, any(precision in fault.quick for fault in guests))
 
 
-@pytest.mark.parametrize(
-    ("fault", "precision"),
-    [case(f, f.name, precision, precision in f.quick) for f in FAULTS for precision in f.precisions],
-)
-def test_the_right_check_catches_it(session, fault, precision):
-    miss = fault.miss(run(session, fault.scenario(precision)))
+@pytest.mark.parametrize(("fault", "precision", "kernels"), list(plantings()))
+def test_the_right_check_catches_it(session, fault, precision, kernels):
+    miss = fault.miss(run(session, fault.scenario(precision, kernels)))
     assert miss is None, miss
 
 
-@pytest.mark.parametrize(("host", "precision"), list(controls()))
-def test_without_a_fault_it_passes(session, host, precision):
-    result = run(session, host | {"precision": precision})
+@pytest.mark.parametrize(("host", "precision", "kernels"), list(controls()))
+def test_without_a_fault_it_passes(session, host, precision, kernels):
+    result = run(session, host | {"precision": precision, "kernels": kernels})
     assert result.verdict == "passed", result.crash or result.failed_checks or result.reason
 
 
