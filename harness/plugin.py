@@ -39,7 +39,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--device", choices=DEVICES, default="auto", help="where scenarios train; auto is cuda with two GPUs or more"
     )
     group.addoption(
-        "--strict-device", action="store_true", help="fail a scenario that needs more GPUs than there are, not skip it"
+        "--strict-device", action="store_true", help="fail a scenario that has more ranks than there are GPUs"
     )
     group.addoption("--shard", metavar="I/N", help="run only part I of the selected tests, split into N parts")
     parser.addini("roundtrip_folders", "names of the folders that hold scenarios", type="args", default=["scenarios"])

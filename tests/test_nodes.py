@@ -20,7 +20,7 @@ HERE = pathlib.Path(__file__).parent
 
 def note(phase, rank):
     if rank is not None:
-        seen = [os.environ[name] for name in ("NODE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+        seen = [os.environ[name] for name in ("NODE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CROSS_RANK", "CROSS_SIZE")]
         (HERE / f"seen-{phase}-{rank}").write_text(" ".join(seen))
 
 def fail(phase, rank):
@@ -111,14 +111,14 @@ def test_phases_of_different_sizes_span_two_nodes(cluster):
     assert results["grows-and-shrinks"]["verdict"] == "passed"
     checks = {check["name"] for check in results["grows-and-shrinks"]["checks"]}
     assert checks == {"convert", "restore", "continue", "reference"}
-    # By phase and rank: the node, the local rank, and how many ranks that node has.
+    # By phase and rank: the node, the local rank, how many ranks that node has, and its place among how many nodes.
     assert {path.name: path.read_text() for path in cluster.folder.glob("seen-*")} == {
-        "seen-0-0": "0 0 1",
-        "seen-0-1": "1 0 1",
-        "seen-1-0": "0 0 1",
-        "seen-1-1": "1 0 2",
-        "seen-1-2": "1 1 2",
-        "seen-2-0": "0 0 1",
+        "seen-0-0": "0 0 1 0 2",
+        "seen-0-1": "1 0 1 1 2",
+        "seen-1-0": "0 0 1 0 2",
+        "seen-1-1": "1 0 2 1 2",
+        "seen-1-2": "1 1 2 1 2",
+        "seen-2-0": "0 0 1 0 1",
     }
     assert results["too-large"]["verdict"] == "skipped"
     assert results["too-large"]["reason"] == "needs 4 ranks, and torchrun started 3"

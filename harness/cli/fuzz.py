@@ -15,7 +15,7 @@ from harness.cli import options
 from harness.report import text
 from harness.report.files import check_writable, write_json
 from harness.report.terminal import Terminal
-from harness.runner.session import Session
+from harness.runner.session import Session, replay_command
 from harness.scenario.schema import requested_fixes
 
 if TYPE_CHECKING:
@@ -56,21 +56,24 @@ def command(
     chosen = requested_fixes(fixes)
     check_writable(out / "finding")
     seed = secrets.randbelow(10**9) if seed is None else seed
-    progress = _Progress(Terminal())
-    progress.terminal.say(f"fuzzing with --seed {seed}")
     with Session(keep_failed=False, find_cures=False, device=device) as session:
+        progress = _Progress(Terminal(), session.launcher.device)
+        progress.terminal.say(f"fuzzing with --seed {seed}")
+        shared_gpus = session.launcher.shared_gpus(max_ranks)
+        if shared_gpus:
+            progress.terminal.say(f"note: ranks share GPUs in a phase of more than {shared_gpus}", "yellow")
         campaign = Campaign(session, seed, chosen, out, max_ranks, progress.example, progress.finding)
         outcome = campaign.run(None if minutes else examples or _DEFAULT_EXAMPLES, minutes and minutes * 60, jobs)
     progress.summary(outcome)
     if json_file:
-        counts = {"verdicts": dict(outcome.verdicts), "features": dict(outcome.features)}
+        counts = {"verdicts": dict(outcome.verdicts), "features": dict(outcome.features), "shared_gpus": shared_gpus}
         write_json(json_file, {"version": 1, "environment": session.environment, **asdict(outcome), **counts})
     return outcome.exit_status
 
 
 class _Progress:
-    def __init__(self, terminal: Terminal) -> None:
-        self.terminal = terminal
+    def __init__(self, terminal: Terminal, device: str) -> None:
+        self.terminal, self.device = terminal, device
         self.started = self.last_count = time.monotonic()
 
     def example(self, outcome: Outcome) -> None:
@@ -79,7 +82,7 @@ class _Progress:
             self.terminal.say(self._counts(outcome), "dim")
 
     def finding(self, finding: Finding) -> None:
-        finding.result.replay = shlex.join(["roundtrip", "run", finding.file])
+        finding.result.replay = shlex.join([*replay_command(self.device), finding.file])
         self.terminal.say(finding.signature + " (it did not fail a second time)" * (not finding.repeatable), "bold red")
         lines = text.failure_lines(finding.result)
         self.terminal.lines(lines, indent=2)

@@ -28,7 +28,8 @@ device = click.option(
     "--device",
     type=click.Choice(DEVICES, case_sensitive=False),
     default="auto",
-    help="Where the ranks train. auto, the default, is cuda if torch sees two GPUs or more.",
+    help="Where the ranks train. auto, the default, is cuda if torch sees two GPUs or more. "
+    "With cuda, ranks share the GPUs if there are too few.",
 )
 strict = click.option(
     "--no-strict",

@@ -24,7 +24,7 @@ from harness.runner.torchrun import is_under_torchrun, take_part
 @click.option("--shard", type=Shard.parse, metavar="I/N", help="Run only part I of the cases, split into N parts.")
 @options.jobs
 @options.device
-@click.option("--strict", is_flag=True, help="Fail a case that needs more GPUs or slots than there are, not skip it.")
+@click.option("--strict", is_flag=True, help="Fail a case that has too few GPUs or slots. Ranks then share no GPU.")
 @options.json_file
 @click.option("--html", "html_file", help="Also write the result as a web page.", **options.OUTPUT_FILE)
 @click.option("--summary", "summary_file", help="Also append the result as Markdown.", **options.OUTPUT_FILE)

@@ -23,10 +23,7 @@ def import_deepspeed() -> Any:
 def join_ranks(rank: int, ranks: int, store: Path, precision: str, timeout: float) -> torch.device:
     deepspeed = import_deepspeed()
     accelerator = deepspeed.get_accelerator()
-    os.environ.setdefault("LOCAL_RANK", str(rank))
-    os.environ.update(
-        RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=os.environ.get("LOCAL_WORLD_SIZE", str(ranks))
-    )
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))  # the launcher has set the rest
     if accelerator.device_name() == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         # The bit-exact checks need repeatable kernels, and the bounds assume that fp32 means fp32.

@@ -53,13 +53,12 @@ class Agent:
                 mark.touch()
             except OSError as error:
                 raise HarnessError(f"{mark.parent}: cannot be written: {error.strerror}") from None
-        local_rank = int(os.environ["LOCAL_RANK"])
         self._tell(
             kind="hello",
             host=socket.gethostname(),
             node=os.environ["GROUP_RANK"],
-            local_rank=local_rank,
-            has_gpu=local_rank < len(self.launcher.gpus),
+            local_rank=int(os.environ["LOCAL_RANK"]),
+            gpus=self.launcher.gpus,
             mark=mark and str(mark),
         )
 

@@ -8,10 +8,11 @@ import threading
 from pathlib import Path
 
 from harness.errors import HarnessError, InputError
-from harness.launch.devices import choose_device
+from harness.launch.devices import Gpu, choose_device
 from harness.launch.jobs import Job, Outcome
 from harness.launch.launcher import Launcher, OnStage
 from harness.launch.mail import Mail
+from harness.launch.placement import Environments, Seat, on_nodes, on_shared_gpus
 from harness.launch.roster import Roster, Team
 
 
@@ -35,15 +36,22 @@ class ClusterLauncher(Launcher):
                     f"--work {self.work}: rank {slot} on {agent['host']} has another folder; "
                     "name one that every node has at the same path"
                 )
-        without = [slot for slot, agent in sorted(agents.items()) if not agent["has_gpu"]]
-        self.device = choose_device(self.wanted_device, 0 if without else self.slots)
-        if self.device == "cuda" and without:
-            raise HarnessError(
-                f"--device cuda: rank {without[0]} on {agents[without[0]]['host']} has no GPU of its own"
-            )
+        self.device = choose_device(self.wanted_device, self.slots if self._each_has_a_gpu(self.slots) else 0)
+        for slot, agent in sorted(agents.items()):
+            if self.device == "cuda" and not agent["gpus"]:
+                raise HarnessError(f"--device cuda: rank {slot} on {agent['host']} sees no GPU")
 
-    def shortage(self, ranks: int) -> str | None:
-        return f"needs {ranks} ranks, and torchrun started {self.slots}" if ranks > self.slots else None
+    def shortage(self, ranks: int, strict: bool = False) -> str | None:
+        if ranks > self.slots:
+            return f"needs {ranks} ranks, and torchrun started {self.slots}"
+        if strict and (gpus := self.shared_gpus(ranks)):
+            return f"needs {ranks} GPUs, and its ranks have {gpus}; they share GPUs only in a run that is not strict"
+        return None
+
+    def shared_gpus(self, ranks: int) -> int:
+        if self.device == "cpu" or self._each_has_a_gpu(ranks):
+            return 0
+        return len({self._gpu(rank).identity for rank in range(ranks)})
 
     def run(self, job: Job, on_stage: OnStage = lambda _: None) -> Outcome:
         if not job.uses_device:
@@ -51,10 +59,9 @@ class ClusterLauncher(Launcher):
         if shortage := self.shortage(job.ranks):
             raise HarnessError(shortage)
         team = Team(self.roster, job.ranks)
-        with self._gpus_in_use if self.device == "cuda" else contextlib.nullcontext():
+        with self._gpus_in_use if self.device == "cuda" and job.occupies_gpus else contextlib.nullcontext():
             team.call_roll(next(self._tickets), self.device)  # so that no agent's start-up counts against the deadline
-            environments = {rank: self._placement(rank, job.ranks) for rank in range(job.ranks)}
-            outcome = self._supervise(job, team, environments, on_stage)
+            outcome = self._supervise(job, team, self._placement(job.ranks), on_stage)
             if outcome.crash:
                 # A lost node first shows as an error in its peers, which is no fault of the code under test.
                 team.call_roll(next(self._tickets), self.device)
@@ -64,13 +71,26 @@ class ClusterLauncher(Launcher):
         super().close()
         self.roster.close()
 
-    def _placement(self, rank: int, ranks: int) -> dict[str, str]:
-        agents = self.roster.agents
-        placement = {
-            "LOCAL_RANK": str(agents[rank]["local_rank"]),
-            "LOCAL_WORLD_SIZE": str(sum(agents[other]["node"] == agents[rank]["node"] for other in range(ranks))),
-            "MASTER_ADDR": os.environ["MASTER_ADDR"],  # unused, but Accelerate refuses several nodes without it
-        }
+    def _each_has_a_gpu(self, ranks: int) -> bool:
+        agents = [self.roster.agents[rank] for rank in range(ranks)]
+        if not all(agent["local_rank"] < len(agent["gpus"]) for agent in agents):
+            return False
+        return len({self._gpu(rank).identity for rank in range(ranks)}) == ranks  # two torchruns may see the same one
+
+    def _gpu(self, rank: int) -> Gpu:
+        agent = self.roster.agents[rank]
+        return Gpu(*agent["gpus"][agent["local_rank"] % len(agent["gpus"])])
+
+    def _placement(self, ranks: int) -> Environments:
+        agents = [self.roster.agents[rank] for rank in range(ranks)]
+        if self.shared_gpus(ranks):
+            selectors = [self._gpu(rank).selector for rank in range(ranks)]
+            is_one_machine = len({agent["node"] for agent in agents}) == 1
+            environments = on_shared_gpus(selectors, os.environ["MASTER_ADDR"], is_one_machine)
+        else:
+            seats = [Seat(agent["node"], agent["local_rank"]) for agent in agents]
+            environments = on_nodes(seats, os.environ["MASTER_ADDR"])
         if self.work:  # ops are compiled on the first node and imported on all
-            placement["ROUNDTRIP_CACHE"] = os.environ.get("ROUNDTRIP_CACHE") or str(self.work / "cache")
-        return placement
+            for environment in environments.values():
+                environment["ROUNDTRIP_CACHE"] = os.environ.get("ROUNDTRIP_CACHE") or str(self.work / "cache")
+        return environments

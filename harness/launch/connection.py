@@ -33,7 +33,12 @@ _COMMON = {
 _BY_DEVICE = {
     # One thread: results then do not depend on the core count, and the server has none to lose in a fork.
     "cpu": {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-    "cuda": {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NVIDIA_TF32_OVERRIDE": "0", "OMP_NUM_THREADS": "1"},
+    "cuda": {
+        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+        "NVIDIA_TF32_OVERRIDE": "0",
+        "OMP_NUM_THREADS": "1",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that an import can ask whether there is a GPU, and leave CUDA alone
+    },
 }
 # A launcher around the harness describes its own processes in these, not ours.
 _INHERITED_BY_MISTAKE = (
@@ -42,6 +47,9 @@ _INHERITED_BY_MISTAKE = (
     "WORLD_SIZE",
     "LOCAL_WORLD_SIZE",
     "LOCAL_SIZE",
+    "CROSS_RANK",
+    "CROSS_SIZE",
+    "OMPI_COMM_WORLD_",
     "MASTER_",
     "TORCHELASTIC_",
     "ACCELERATE_",
@@ -49,7 +57,7 @@ _INHERITED_BY_MISTAKE = (
 
 
 class Connection:
-    def __init__(self, device: str, is_warm: bool) -> None:
+    def __init__(self, device: str) -> None:
         self.is_alive = True
         self._inboxes: dict[int, queue.SimpleQueue[Event]] = {}
         self._lock = threading.Lock()  # never held while waiting, so the reader cannot be kept from reading
@@ -61,7 +69,7 @@ class Connection:
         events, their_events = os.pipe()
         try:
             self.process = subprocess.Popen(
-                python_command("harness.launch.server", their_commands, their_events, "warm" if is_warm else "cold"),
+                python_command("harness.launch.server", their_commands, their_events, device),
                 pass_fds=(their_commands, their_events),
                 env=_environment(device),
                 stdin=subprocess.DEVNULL,

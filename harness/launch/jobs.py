@@ -19,6 +19,7 @@ class Job:
     ranks: int = 1
     preload: tuple[str, ...] = ()  # slow imports, for the fork server to do once
     uses_device: bool = True  # if not, it runs on this machine's CPU wherever the ranks train
+    occupies_gpus: bool = True  # if not, it only asks what kind they are, and need not wait for them
 
     @property
     def file(self) -> Path:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import pickle
-import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -14,13 +13,12 @@ from harness.launch.connection import Connection
 from harness.launch.devices import Gpu, choose_device, find_gpus
 from harness.launch.jobs import Job, Outcome
 from harness.launch.leases import lease
+from harness.launch.placement import Environments, on_this_machine
 from harness.launch.roster import Team
 from harness.launch.supervision import Supervision
 from harness.user_cache import cache_folder
 
 OnStage = Callable[[str], None]
-
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 
 class Launcher:
@@ -29,16 +27,27 @@ class Launcher:
     def __init__(self, device: str = "cpu", gpus: list[Gpu] | None = None) -> None:
         self.gpus = find_gpus(device) if gpus is None else gpus
         self.device = choose_device(device, len(self.gpus))
+        self.may_share = device == "cuda"  # `auto` leaves a case with too many ranks out
         self._tickets = itertools.count()
         self._lock = threading.Lock()
         self._connections: dict[str, Connection] = {}
         self.is_closed = False
 
-    def shortage(self, ranks: int) -> str | None:
-        """Why a job of so many ranks cannot run here, if it cannot."""
-        if self.device == "cpu" or ranks <= len(self.gpus):
+    def shortage(self, ranks: int, strict: bool = False) -> str | None:
+        """Why a job of so many ranks cannot run here, if it cannot. With `strict`, ranks may not share a GPU."""
+        if self.device == "cpu" or ranks <= len(self.gpus) or (self.shared_gpus(ranks) and not strict):
             return None
-        return f"needs {ranks} GPU{'s' * (ranks > 1)}, and torch sees {len(self.gpus) or 'none'}; --device cpu runs it"
+        if not self.gpus:
+            remedy = "--device cpu runs it"
+        elif strict:
+            remedy = "ranks share GPUs only under --device cuda, in a run that is not strict"
+        else:
+            remedy = "--device cuda shares them, and --device cpu needs none"
+        return f"needs {ranks} GPU{'s' if ranks > 1 else ''}, and torch sees {len(self.gpus) or 'none'}; {remedy}"
+
+    def shared_gpus(self, ranks: int) -> int:
+        """How many GPUs so many ranks would share; 0 if they would not."""
+        return len(self.gpus) if self.may_share and ranks > len(self.gpus) else 0
 
     def connect(self, device: str | None = None) -> Connection:
         """Returns at once; the server warms up meanwhile."""
@@ -48,16 +57,16 @@ class Launcher:
             if device in self._connections and not self._connections[device].is_alive:
                 self._connections.pop(device).close()
             if device not in self._connections:
-                self._connections[device] = Connection(device, is_warm=device == "cpu")
+                self._connections[device] = Connection(device)
             return self._connections[device]
 
     def run(self, job: Job, on_stage: OnStage = lambda _: None) -> Outcome:
         device = self.device if job.uses_device else "cpu"
         with contextlib.ExitStack() as held:
-            placement = held.enter_context(self._lease(job, on_stage)) if device == "cuda" else {}
+            gpus = held.enter_context(self._lease(job, on_stage)) if device == "cuda" and job.occupies_gpus else []
             connection = self.connect(device)
             connection.wait_until_ready()
-            environments = dict.fromkeys(range(job.ranks), _LOOPBACK | placement)
+            environments = on_this_machine(job.ranks, [gpu.selector for gpu in gpus])
             return self._supervise(job, connection, environments, on_stage)
 
     def close(self) -> None:
@@ -68,7 +77,7 @@ class Launcher:
             connection.close()
 
     def _supervise(
-        self, job: Job, connection: Connection | Team, environments: dict[int, dict[str, str]], on_stage: OnStage
+        self, job: Job, connection: Connection | Team, environments: Environments, on_stage: OnStage
     ) -> Outcome:
         job.folder.mkdir(parents=True, exist_ok=True)
         job.file.write_bytes(pickle.dumps(job))
@@ -87,16 +96,15 @@ class Launcher:
             connection.unsubscribe(ticket)
 
     @contextlib.contextmanager
-    def _lease(self, job: Job, on_stage: OnStage) -> Iterator[dict[str, str]]:
+    def _lease(self, job: Job, on_stage: OnStage) -> Iterator[list[Gpu]]:
         def waiting() -> None:
             self._require_open()
             on_stage("waiting for GPUs")
 
         if shortage := self.shortage(job.ranks):
             raise HarnessError(shortage)
-        with lease(cache_folder() / "gpus", self.gpus, job.ranks, waiting) as gpus:
-            # Every rank sees all of the job's GPUs, so that NCCL can go from one to another directly.
-            yield {"CUDA_VISIBLE_DEVICES": ",".join(gpu.selector for gpu in gpus)}
+        with lease(cache_folder() / "gpus", self.gpus, min(job.ranks, len(self.gpus)), waiting) as gpus:
+            yield gpus
 
     def _require_open(self) -> None:
         if self.is_closed:

@@ -19,6 +19,7 @@ SERVER_DIED = "the fork server died"
 
 _TO_HEAR_OF_CAUSE = 3.0  # for the news of a rank's death to overtake its peers' complaints
 _TO_ANSWER = 5.0  # for a rank to write its stack
+_LONGEST_STACK = 20000
 _POLL = 0.2
 _TO_END = 10.0
 _TO_START = 600.0  # the server may be importing Transformers
@@ -37,6 +38,7 @@ class Supervision:
         self.stages: dict[int, tuple[str, Any]] = dict.fromkeys(range(job.ranks), ("starting", "harness"))
         self.running: set[int] = set()
         self.done: set[int] = set()
+        self._written_stacks = dict.fromkeys(range(job.ranks), "")
         self._progress = dict.fromkeys(range(job.ranks), 0)  # how often each has changed stage
         self._is_server_busy = False  # with another job's imports: it then neither reaps nor passes signals on
 
@@ -103,6 +105,8 @@ class Supervision:
             self._is_server_busy = kind == "busy"
         elif kind == "done":
             self.done.add(rank)
+        elif kind == "stack":
+            self._written_stacks[rank] += event["text"]
         elif kind == "stage":
             self.stages[rank] = (event["stage"], event["blame"])
             self._progress[rank] += 1
@@ -154,7 +158,7 @@ class Supervision:
         stacks: dict[int, str] = {}
         for _ in range(round(_TO_ANSWER / _POLL)):
             self._wait(_POLL, until=lambda _: False)
-            before, stacks = stacks, {rank: tail(self.job.rank_file(rank, "stack"), 20000) for rank in ranks}
+            before, stacks = stacks, {rank: self._written_stacks[rank][-_LONGEST_STACK:] for rank in ranks}
             if stacks == before and all(stacks.values()):
                 break
         return stacks

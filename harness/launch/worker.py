@@ -26,12 +26,13 @@ def send(events: int, **event: Any) -> None:
     os.write(events, json.dumps(event).encode() + b"\n")
 
 
-def work(events: int, ticket: int, job_file: str, rank: int) -> NoReturn:
+def work(events: int, stack: int, ticket: int, job_file: str, rank: int) -> NoReturn:
     """Reports, and then waits to be killed: gloo often aborts in its teardown, and a peer may still be reading."""
 
     def report(kind: str, **more: Any) -> None:
         send(events, ticket=ticket, rank=rank, kind=kind, **more)
 
+    faulthandler.register(signal.SIGUSR1, stack)
     job = None
     try:
         job = pickle.loads(Path(job_file).read_bytes())
@@ -67,7 +68,6 @@ def _redirect_output(job: Job, rank: int) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     faulthandler.enable(log)
-    faulthandler.register(signal.SIGUSR1, os.open(job.rank_file(rank, "stack"), os.O_WRONLY | os.O_CREAT, 0o644))
 
 
 def _flush() -> None:
@@ -76,4 +76,4 @@ def _flush() -> None:
 
 
 if __name__ == "__main__":
-    work(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
+    work(int(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], int(sys.argv[5]))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import importlib.util
+import contextlib
 import re
 import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,17 @@ from harness.results import Crash, Result
 from harness.runner.case_run import CaseRun, blank_result, slow_imports
 from harness.runner.company import Company
 from harness.runner.cures import find_cure
+from harness.runner.extras import require_extras
 from harness.scenario.cases import Case, to_yaml
 from harness.scenario.problems import Problem
-from harness.scenario.schema import HuggingFace, parse_fixes
+from harness.scenario.schema import parse_fixes
 
 _PREFLIGHT_SECONDS = 600
 _COMPILE_SECONDS = 3600
 
 
 class Session:
-    """A case with more ranks than there are GPUs or slots is skipped; with `strict` it is an error."""
+    """A case that has too few GPUs or slots is skipped. With `strict` it is an error, and ranks share no GPU."""
 
     def __init__(
         self,
@@ -59,25 +61,46 @@ class Session:
 
     def prepare(self, cases: list[Case], on_stage: Callable[[str], None] = lambda _: None) -> None:
         """Raises ScenarioError for a case that cannot run, and compiles what the others need. Starts no rank."""
+        self.compile(self.inspect(cases, on_stage), on_stage)
+
+    def inspect(self, cases: list[Case], on_stage: Callable[[str], None] = lambda _: None) -> list[str]:
+        """The first half of `prepare`. Returns the ops that are still to be compiled."""
         cases = [case for case in cases if not self._shortage(case)]
         for case in cases:
-            _require_extras(case)
-        errors = []
+            require_extras(case)
+        errors, ops = [], []
         for folder in dict.fromkeys(case.folder for case in cases):
             own = [case for case in cases if case.folder == folder]
             on_stage("starting")
             arguments = {"scenarios": [case.scenario for case in own], "folder": folder}
             imports = tuple(dict.fromkeys(module for case in own for module in slow_imports(case.scenario)))
-            found = self._helper(
-                "harness.runner.preflight:inspect_all", arguments, _PREFLIGHT_SECONDS + len(own), imports
-            )
+            seconds = _PREFLIGHT_SECONDS + len(own)
+            found = self._helper("harness.runner.preflight:inspect_all", arguments, seconds, preload=imports)
             self.environment = found["environment"]
             errors += [str(own[index].error(Problem(*problem))) for index, problem in found["problems"].items()]
-            for name in [] if errors else found["ops"]:
-                on_stage(f"compiling {name.removesuffix('Builder')}, once; this takes about a minute")
-                self._helper("harness.engine.ops:build", {"name": name}, _COMPILE_SECONDS)
+            ops += found["ops"]
         if errors:
             raise ScenarioError("\n".join(dict.fromkeys(errors)))
+        return sorted(set(ops))
+
+    def compile(self, ops: list[str], on_stage: Callable[[str], None] = lambda _: None) -> None:
+        """Side by side, since each keeps about one core busy."""
+        if not ops:
+            return
+        names = " and ".join(name.removesuffix("Builder") for name in ops)
+        on_stage(f"compiling {names}, once; this takes about a minute")
+        with self.threads(len(ops)) as pool:
+            list(pool.map(self._build, ops))
+
+    @contextlib.contextmanager
+    def threads(self, count: int) -> Iterator[ThreadPoolExecutor]:
+        """A pool for this session's work. Ctrl-C closes the session, or leaving the pool would wait for that work."""
+        with ThreadPoolExecutor(count) as pool:
+            try:
+                yield pool
+            except KeyboardInterrupt:
+                self.close()
+                raise
 
     def run(self, case: Case, on_stage: Callable[[str], None] = lambda _: None) -> Result:
         """Runs a case that has been prepared."""
@@ -94,11 +117,20 @@ class Session:
         may_be_cured = result.verdict == "failed" and (result.failed_checks or result.crash) and not result.has_hung
         if self.find_cures and may_be_cured:
             result.cure = find_cure(case.scenario, passes_with)
+        self._note_shared_gpus(case, result)
         result.seconds = time.monotonic() - started
         return result
 
     def _shortage(self, case: Case) -> str | None:
-        return self.launcher.shortage(max(phase.ranks for phase in case.scenario.phases))
+        return self.launcher.shortage(_most_ranks(case), self.strict)
+
+    def _note_shared_gpus(self, case: Case, result: Result) -> None:
+        if gpus := self.launcher.shared_gpus(_most_ranks(case)):
+            result.exercised["shared_gpus"] = gpus
+            result.warnings.append(
+                f"{_most_ranks(case)} ranks shared {'one GPU' if gpus == 1 else f'{gpus} GPUs'}, each posing as a "
+                "host of its own: NCCL used neither NVLink nor peer-to-peer copies"
+            )
 
     def _outlast_the_server(self, case: Case, on_stage: Callable[[str], None], keep: bool) -> Result:
         """A fork server that dies takes every running case with it, so each is then run again, one at a time."""
@@ -133,7 +165,7 @@ class Session:
             elif work:
                 shutil.rmtree(work, ignore_errors=True)
         if is_bad:
-            result.replay = _replay_command(case, result.kept, self.launcher.device)
+            result.replay = _replay_of(case, result.kept, self.launcher.device)
         return result
 
     def _new_folder(self, name: str) -> Path:
@@ -143,11 +175,14 @@ class Session:
         prefix = f"roundtrip-{re.sub(r'[^A-Za-z0-9-]+', '-', name)[:40]}-"
         return Path(tempfile.mkdtemp(prefix=prefix, dir=self.work)).absolute()
 
-    def _helper(self, function: str, arguments: dict[str, Any], timeout: float, preload: tuple[str, ...] = ()) -> Any:
+    def _build(self, op: str) -> None:
+        self._helper("harness.engine.ops:build", {"name": op}, _COMPILE_SECONDS, occupies_gpus=False)
+
+    def _helper(self, function: str, arguments: dict[str, Any], timeout: float, **options: Any) -> Any:
         try:
             folder = self._new_folder("start")
             try:
-                outcome = self.launcher.run(Job("start", function, arguments, folder, timeout, preload=preload))
+                outcome = self.launcher.run(Job("start", function, arguments, folder, timeout, **options))
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
         except OSError as error:
@@ -158,22 +193,20 @@ class Session:
         return outcome.value
 
 
-def _require_extras(case: Case) -> None:
-    scenario = case.scenario
-    needs = {"accelerate": ["accelerate"], "trainer": ["transformers", "accelerate"]}.get(scenario.frontend, [])
-    needs = ["transformers"] * isinstance(scenario.model, HuggingFace) + needs
-    if missing := next((package for package in needs if importlib.util.find_spec(package) is None), None):
-        extra = "transformers" if "transformers" in needs else "accelerate"
-        raise HarnessError(
-            f"{case.document.path}: {case.name} needs {missing}, which is not installed. Install the harness with its "
-            f"[{extra}] extra, or run: pip install {' '.join(dict.fromkeys(needs))}"
-        )
+def _most_ranks(case: Case) -> int:
+    return max(phase.ranks for phase in case.scenario.phases)
 
 
-def _replay_command(case: Case, kept: str | None, device: str) -> str | None:
-    run = ["roundtrip", "run", *["--device", device] * (device == "cuda" or may_have_gpus())]
+def replay_command(device: str) -> list[str]:
+    """`auto` might choose another device."""
+    return ["roundtrip", "run", "--device", device] if device == "cuda" or may_have_gpus() else ["roundtrip", "run"]
+
+
+def _replay_of(case: Case, kept: str | None, device: str) -> str | None:
     if not case.document.path.is_file():
-        return kept and shlex.join([*run, str(Path(kept, "scenario.yaml"))])
+        return kept and shlex.join([*replay_command(device), str(Path(kept, "scenario.yaml"))])
     fixes = case.scenario.fixes
-    words = [*run, str(case.document.path), *["--case", case.name] * bool(case.labels)]
+    words = [*replay_command(device), str(case.document.path)]
+    if case.labels:
+        words += ["--case", case.name]
     return shlex.join([*words, "--fixes", "all" if fixes == parse_fixes("all") else ",".join(fixes) or "none"])
