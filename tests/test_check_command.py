@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from harness.advice import wording
 from harness.advice.plan import Choices, plan_check
 from harness.advice.trial import try_plan
+from harness.errors import HarnessError
 from harness.runner.suite import Listener
 from harness.scenario.cases import load_file
 
@@ -106,3 +108,36 @@ def test_auto_warm_up_over_muon_and_adam(session, tmp_path, model):
     (config := tmp_path / "ds.json").write_text(json.dumps({"gradient_clipping": 0, "scheduler": scheduler}))
     advice = advise(session, config, model=model, optimizer=["Muon", "AdamW"], start={"zero": 2}, target={})
     assert list(advice.cures) == ["warmup-lr"], wording.verdict_lines(advice)
+
+
+def test_a_config_with_a_checkpoint_writer_gets_no_verdict(tmp_path):
+    config = {"gradient_clipping": 0, "zero_optimization": {"stage": 3}, "checkpoint": {"writer": {"type": "python"}}}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    done = check(tmp_path, "ds.json", "--from", "dp=1", "--to", "none", "--model", "mlp")
+    assert done.returncode == 3, done.stdout + done.stderr
+    assert "No verdict on this config: the check left out checkpoint.writer" in done.stdout
+
+
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_a_first_verdict_comes_while_adam_compiles(session, tmp_path, monkeypatch, offload):
+    """The compiler here never ends before the first verdict, and then fails."""
+    verdicts, has_spoken = [], threading.Event()
+
+    def build(op):
+        assert has_spoken.wait(600)
+        raise HarnessError("there is no compiler")
+
+    def meanwhile(advice):
+        verdicts.append(advice)
+        has_spoken.set()
+
+    inspect = session.inspect
+    monkeypatch.setattr(session, "inspect", lambda *arguments: inspect(*arguments) or ["FusedAdamBuilder"])
+    monkeypatch.setattr(session, "_build", build)
+    zero = {"stage": 2, "offload_optimizer": {"device": offload}}
+    (config := tmp_path / "ds.json").write_text(json.dumps({"optimizer": {"type": "AdamW"}, "zero_optimization": zero}))
+    with pytest.raises(HarnessError, match="no compiler"):
+        try_plan(plan_check(config, Choices(start={"dp": 1}, target={}, model="mlp")), session, Listener(), meanwhile)
+    (first,) = verdicts
+    assert first.exit_status == 0, wording.verdict_lines(first)
+    assert first.stock.exercised["engines"][0]["optimizer"].endswith("> AdamW")

@@ -27,6 +27,7 @@ class Notes:
     substitutions: list[Substitution] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)  # what the verdict says nothing about
     warnings: list[str] = field(default_factory=list)  # documented behaviour that is seldom meant
+    undecided: list[str] = field(default_factory=list)  # the settings left out that decide what is saved or loaded
 
 
 class Draft:
@@ -39,6 +40,11 @@ class Draft:
 
     def get(self, key: str, default: Any = None) -> Any:
         return setting(self.rest, key, default)
+
+    def has(self, key: str) -> bool:
+        """Even as null."""
+        section, _, name = key.rpartition(".")
+        return name in (self.get(section, {}) if section else self.rest)
 
     def take(self, key: str, default: Any = None) -> Any:
         value = self.get(key, default)
@@ -77,8 +83,11 @@ class Draft:
         given = self.number(key)
         self.put(key, self.substitute(key, given, most if given in (None, "auto") else min(given, most), reason))
 
-    def leave_out(self, key: str, reason: str) -> None:
+    def leave_out(self, key: str, reason: str, *, decides: bool) -> None:
+        """`decides`: it bears on what is saved or loaded, so a pass without it is no verdict on the config."""
         self.take(key)
+        if decides:
+            self.notes.undecided.append(key)
         self.notes.unchecked.append(f"{key}: {reason}")
 
     def warn(self, warning: str) -> None:

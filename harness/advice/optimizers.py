@@ -14,6 +14,7 @@ _ADAM_OPTIONS = ("lr", "betas", "eps", "weight_decay")
 _AUTO = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01, "momentum": 0.9}
 _AUTO |= {"muon_lr": 0.02, "adam_lr": 1e-3}
 _SUPPLIED = {MUON: {"lr": 0.02}, "SGD": {"lr": 1e-2, "momentum": 0.9}}
+_KEEP_NO_STATE = ("bias_correction", "per_head_muon", "foreach", "set_grad_none", "maximize")
 _NO_REFERENCE = ("Lamb", "Lion", "OneBitAdam", "OneBitLamb", "ZeroOneAdam", "MuAdam", "MuAdamW", "MuSGD")
 
 
@@ -50,7 +51,7 @@ def groups(draft: Draft, chosen: list[str] | None, matrices: str) -> Groups:
     else:
         found = _configured(draft, name, matrices, bool(torch_adam))
     draft.take("optimizer")
-    _choose_kernels(draft, found, bool(torch_adam), is_offloaded)
+    _choose_kernels(draft, found, bool(torch_adam), is_offloaded, is_configured=not chosen)
     return found
 
 
@@ -76,6 +77,8 @@ def _configured(draft: Draft, given: Any, matrices: str, torch_adam: bool) -> Gr
     if not (name := canonical(str(given), OPTIMIZERS)):
         raise draft.error("optimizer.type", f"unknown optimizer {brief(given)}; {suggestion(given, OPTIMIZERS)}")
     options = dict(draft.get("optimizer.params", {}))
+    if "max_grad_norm" in options:
+        raise draft.error("optimizer.params.max_grad_norm", "DeepSpeed rejects it here; set gradient_clipping")
     for option in [option for option in options if options[option] == "auto" and option in _AUTO]:
         options[option] = draft.substitute(f"optimizer.params.{option}", "auto", _AUTO[option], "a usual value")
     if name not in (MUON, *ADAMS):
@@ -95,7 +98,9 @@ def _configured(draft: Draft, given: Any, matrices: str, torch_adam: bool) -> Gr
     defaults = {"bias_correction": True, "fp32_optimizer_states": True, "amsgrad": False, "per_head_muon": False}
     for option, value in options.items():
         if option not in used and (option not in defaults or value != defaults[option]):
-            draft.leave_out(f"optimizer.params.{option}", f"{name} ran without it")
+            draft.leave_out(
+                f"optimizer.params.{option}", f"{name} ran without it", decides=option not in _KEEP_NO_STATE
+            )
     return found
 
 
@@ -103,7 +108,7 @@ def _pick(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: options[name] for name in names if name in options}
 
 
-def _choose_kernels(draft: Draft, found: Groups, torch_adam: bool, is_offloaded: bool) -> None:
+def _choose_kernels(draft: Draft, found: Groups, torch_adam: bool, is_offloaded: bool, is_configured: bool) -> None:
     """DeepSpeed's Adam keeps its step count in another form than torch's, so the two meet different defects."""
     types = {group["type"] for group in found} - {MUON}
     is_adam = len(types) == 1 and types <= set(ADAMS)
@@ -116,4 +121,5 @@ def _choose_kernels(draft: Draft, found: Groups, torch_adam: bool, is_offloaded:
         given = draft.take("zero_force_ds_cpu_optimizer")
         draft.substitute("zero_force_ds_cpu_optimizer", given, False, "torch's optimizer steps under offload")
     if is_offloaded and "Adagrad" in types:
-        draft.notes.unchecked.append("DeepSpeed's compiled Adagrad for offload: torch's ran in its place")
+        reason = "torch's Adagrad ran in place of the one that DeepSpeed compiles for offload"
+        draft.leave_out("optimizer.type", reason, decides=is_configured)

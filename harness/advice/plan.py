@@ -12,6 +12,7 @@ from harness.advice.layouts import Layout
 from harness.advice.models import small_model
 from harness.scenario.cases import Case, load_document
 from harness.scenario.config_file import read_json
+from harness.scenario.raw_config import merged
 from harness.scenario.source import Document, KeyPath
 from harness.scenario.vocabulary import MUON
 
@@ -33,6 +34,12 @@ class Plan:
     case: Case
     notes: Notes
 
+    def on_portable_kernels(self) -> Plan:
+        """With torch's Adam in place of the one that DeepSpeed compiles."""
+        torchs = {"optimizer": {"params": {"torch_adam": True}}, "zero_force_ds_cpu_optimizer": False}
+        scenario = self.case.scenario.model_copy(update={"deepspeed": merged(self.case.scenario.deepspeed, torchs)})
+        return replace(self, case=replace(self.case, scenario=scenario))
+
 
 def plan_check(config: Path, choices: Choices) -> Plan:
     draft = Draft(read_json(config))
@@ -48,7 +55,7 @@ def plan_check(config: Path, choices: Choices) -> Plan:
     numerics.shrink_buckets(draft, has_zero3=any(phase["zero"] == 3 for phase in phases))
     if groups[0]["type"] == MUON:
         _make_way_for_muon(draft, phases)
-    features.leave_out_untried(draft, numbers["precision"])
+    features.leave_out_untried(draft, numbers["precision"], phases)
     features.review_rest(draft)
     frontend = choices.frontend or "deepspeed"
     if scheduler and scheduler.get("warmup_max_lr") == "auto" and frontend == "deepspeed":

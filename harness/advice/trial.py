@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -29,6 +29,15 @@ class Advice:
         return Report(self.environment, [self.stock, self.fixed])
 
     @property
+    def exit_status(self) -> int:
+        """A failure stands whatever was left out. A pass does not."""
+        return self.report.exit_status or (3 if self.plan.notes.undecided else 0)
+
+    @property
+    def not_compared(self) -> list[str]:
+        return list(dict.fromkeys(self.stock.not_compared + self.fixed.not_compared))
+
+    @property
     def notes(self) -> Notes:
         """The plan's, with what the runs turned out not to reach."""
         notes, scenario = self.plan.notes, self.plan.case.scenario
@@ -49,7 +58,24 @@ class Advice:
         return self.report.to_json() | summary | {"scenario": scenario_data(self.plan.case.scenario)}
 
 
-def try_plan(plan: Plan, session: Session, listener: Listener) -> Advice:
+def try_plan(
+    plan: Plan, session: Session, listener: Listener, meanwhile: Callable[[Advice], None] | None = None
+) -> Advice:
+    """If an op must be compiled first, `meanwhile` is given the advice on the portable kernels while that goes on."""
+
+    def on_stage(stage: str) -> None:
+        listener.stage(None, stage)
+
+    ops = session.inspect([plan.case], on_stage)
+    with session.threads(1) as pool:
+        compiling = pool.submit(session.compile, ops, on_stage)
+        if ops and meanwhile:
+            meanwhile(_try(plan.on_portable_kernels(), session, listener))
+        compiling.result()
+    return _try(plan, session, listener)
+
+
+def _try(plan: Plan, session: Session, listener: Listener) -> Advice:
     """`session` need not look for cures: this does, and keeps the runs as evidence."""
     case, failures = plan.case, []
 
@@ -65,13 +91,8 @@ def try_plan(plan: Plan, session: Session, listener: Listener) -> Advice:
         # With every fix that can matter, it has passed already.
         return set(fixes) >= set(relevant_fixes(case.scenario)) or run(",".join(fixes), fixes).verdict == "passed"
 
-    session.prepare([case], lambda stage: listener.stage(None, stage))
-    with ThreadPoolExecutor(2) as pool:  # side by side, since one run leaves a core idle while it converts and checks
-        try:
-            stock, fixed = pool.map(run, ("stock", "fixed"), ([], ["all"]))
-        except BaseException:
-            session.close()  # or leaving the pool would wait for the ranks
-            raise
+    with session.threads(2) as pool:  # side by side, since one run leaves a core idle while it converts and checks
+        stock, fixed = pool.map(run, ("stock", "fixed"), ([], ["all"]))
     advice = Advice(plan, session.environment, stock, fixed)
     if stock.verdict == "failed" and fixed.verdict == "passed":
         stock.cure = find_cure(case.with_fixes([]).scenario, passes_with)

@@ -35,12 +35,27 @@ def note_lines(notes: Notes) -> list[str]:
 
 def verdict_lines(advice: Advice) -> list[str]:
     """The first is the headline."""
+    lines = _findings(advice)
+    if undecided := advice.notes.undecided:
+        named = printable(", ".join(undecided))
+        left_out = f"{named}, which {'decides' if len(undecided) == 1 else 'decide'} what is saved or loaded"
+        if advice.report.passed:
+            lines.insert(0, f"No verdict on this config: the check left out {left_out}.")
+        else:
+            lines.append(f"The check left out {left_out}, so more may be wrong.")
+    if advice.not_compared:
+        lines += ["Not compared:", *(f"  {printable(' '.join(item.split()))}" for item in advice.not_compared)]
+    return lines
+
+
+def _findings(advice: Advice) -> list[str]:
     stock, fixed, scenario = advice.stock, advice.fixed, advice.plan.case.scenario
     deepspeed = f"Stock DeepSpeed {advice.environment['deepspeed']}"
     if stock.verdict == "passed":
-        warned = " See the warnings." * bool(advice.notes.warnings)
-        limit = ', in all but what is under "Not checked"' * bool(advice.notes.unchecked)
-        lines = [f"{deepspeed} keeps this run's state{limit}.{warned}"]
+        warned = " See the warnings." if advice.notes.warnings else ""
+        limit = ', in all but what is under "Not checked"' if advice.notes.unchecked else ""
+        run = "the state of the run that was left" if advice.notes.undecided else "this run's state"
+        lines = [f"{deepspeed} keeps {run}{limit}.{warned}"]
         if fixed.verdict != "passed":
             lines += ["With the fixes on it does not pass, so leave them off:", *_symptoms(fixed, scenario)]
         return lines
@@ -60,7 +75,9 @@ def verdict_lines(advice: Advice) -> list[str]:
     for fix, result in advice.cures.items():
         lines += [*_symptoms(result, scenario)[:1], f"    cure: {fix}. {record(fix).wrong}"]
     lines.append(f"It passes with harness.fixes.apply({json.dumps(list(advice.cures))}) before DeepSpeed starts.")
-    return lines + ["Convert with `roundtrip convert` in place of ds_to_universal."] * ("universal" in advice.cures)
+    if "universal" in advice.cures:
+        lines.append("Convert with `roundtrip convert` in place of ds_to_universal.")
+    return lines
 
 
 def _symptoms(result: Result, scenario: Scenario) -> list[str]:
@@ -71,7 +88,9 @@ def _symptoms(result: Result, scenario: Scenario) -> list[str]:
         doing = f" ({crash.stage})" if crash.stage else ""
         place = "" if crash.phase is None else f"at {scenario.phases[crash.phase]}, "
         found.append(f"{place}it {'hangs' if crash.kind == 'timeout' else 'stops'}{doing}: {message}")
-    return [f"  - {line}" for line in found or [result.reason] * bool(result.reason)]
+    if not found and result.reason:
+        found.append(result.reason)
+    return [f"  - {line}" for line in found]
 
 
 def _symptom(check: Check, scenario: Scenario) -> str:

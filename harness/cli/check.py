@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from harness.advice.layouts import parse_layout
 from harness.advice.models import parse_model
 from harness.advice.optimizers import parse_optimizer
 from harness.advice.plan import Choices, plan_check
-from harness.advice.trial import try_plan
+from harness.advice.trial import Advice, try_plan
 from harness.cli import options
 from harness.errors import InputError
 from harness.report.files import write_json, write_text
@@ -81,7 +82,8 @@ def command(
     """Say whether a run with this DeepSpeed config survives a resume.
 
     A small model trains with the config, restarts, and moves to another layout: first on stock DeepSpeed, then with
-    the fixes. The exit status is 1 if stock DeepSpeed loses something.
+    the fixes. The exit status is 1 if stock DeepSpeed loses something, and 3 if the check had to leave out a setting
+    that decides what is saved or loaded.
     """
     plan = plan_check(config, Choices(**chosen))
     for output in filter(None, (scenario_file, json_file)):
@@ -98,11 +100,23 @@ def command(
     with Session(device=device, keep_failed=False, find_cures=False) as session, Terminal() as terminal:
         terminal.say(f"{config}: {wording.route(plan.case.scenario)}\n", "bold")
         terminal.began([plan.case])
-        advice = try_plan(plan, session, terminal)
+        advice = try_plan(plan, session, terminal, partial(_say_first_verdict, terminal))
     headline, *details = wording.verdict_lines(advice)
     terminal.lines(wording.note_lines(advice.notes))
-    terminal.say(headline, "bold green" if advice.stock.verdict == "passed" else "bold red")
+    terminal.say(headline, _style(advice))
     terminal.lines(details)
     if json_file:
         write_json(json_file, advice.to_json())
-    return advice.report.exit_status
+    return advice.exit_status
+
+
+def _say_first_verdict(terminal: Terminal, advice: Advice) -> None:
+    terminal.say("A first verdict, with torch's Adam in place of DeepSpeed's:", "bold")
+    terminal.lines(wording.verdict_lines(advice), indent=2)
+    terminal.say("The verdict with DeepSpeed's Adam follows, once that has compiled. It alone sets the exit status.\n")
+
+
+def _style(advice: Advice) -> str:
+    if advice.stock.verdict != "passed":
+        return "bold red"
+    return "bold yellow" if advice.notes.undecided else "bold green"

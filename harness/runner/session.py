@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.errors import HarnessError, ScenarioError
+from harness.errors import HarnessError, RoundtripError, ScenarioError
 from harness.launch.devices import may_have_gpus
 from harness.launch.jobs import Job
 from harness.launch.launcher import Launcher
@@ -94,11 +94,13 @@ class Session:
 
     @contextlib.contextmanager
     def threads(self, count: int) -> Iterator[ThreadPoolExecutor]:
-        """A pool for this session's work. Ctrl-C closes the session, or leaving the pool would wait for that work."""
+        """A pool for this session's work. Ctrl-C or a closed pipe ends that work, which leaving would wait for."""
         with ThreadPoolExecutor(count) as pool:
             try:
                 yield pool
-            except KeyboardInterrupt:
+            except RoundtripError:  # a job has failed, and a later one may not
+                raise
+            except BaseException:
                 self.close()
                 raise
 
