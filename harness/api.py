@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,11 +75,16 @@ def snapshot(engine: Any) -> Snapshot:
 
 
 def assert_same_state(expected: Snapshot, actual: Snapshot) -> None:
-    """Raises `StateMismatch`, an AssertionError, unless two snapshots are equal bit for bit."""
-    __tracebackhide__ = True
-    from harness.state.compare import compare_snapshots
+    """Raises `StateMismatch`, an AssertionError, unless two snapshots are equal bit for bit.
 
-    comparison = compare_snapshots(expected, actual)
+    It warns of any value that it cannot read.
+    """
+    __tracebackhide__ = True
+    from harness.state.equivalence import compare_states
+
+    comparison = compare_states(expected, actual)
+    if comparison.not_compared:
+        warnings.warn(f"not compared: {'; '.join(comparison.not_compared)}", stacklevel=2)
     if not comparison.passed:
         lines = [f"  {difference}" for difference in comparison.differences[:_DIFFERENCES_SHOWN]]
         if (more := len(comparison.differences) - _DIFFERENCES_SHOWN) > 0:

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from harness.engine import internals
+from harness.engine import internals, saved_state
 from harness.engine.internals import MasterTensor, Slot
 from harness.errors import HarnessError
 from harness.reference.muon import MOMENTUM
 from harness.state import snapshot as names
 from harness.state.pieces import Piece, assemble
 from harness.state.snapshot import Region, Snapshot
+from harness.state.values import parts_of
 
 
 class Capture:
@@ -21,6 +22,7 @@ class Capture:
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine
+        self.outer_scheduler: Any = None  # one that the front end steps, where the engine has none
         self.rank = torch.distributed.get_rank()
         self.names = {parameter: name for name, parameter in engine.module.named_parameters()}
         tp = internals.tp_rank(engine), engine.mp_world_size
@@ -28,14 +30,9 @@ class Capture:
 
     def state(self) -> list[Piece]:
         engine = self.engine
-        values = {(names.ENGINE, name): getattr(engine, name) for name in names.COUNTERS}
-        values |= {(names.LOSS_SCALER, name): value for name, value in internals.loss_scaler(engine).items()}
-        values |= names.scheduler_fields(engine.lr_scheduler and engine.lr_scheduler.state_dict())
-        for index, group in enumerate(internals.inner_optimizer(engine).param_groups):
-            values |= names.group_options(index, group)
-        for name, module in engine.module.named_modules():
-            if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
-                values[names.extra_state_name(name), names.BUFFER] = names.plain(module.get_extra_state())
+        scheduler = self.outer_scheduler if engine.lr_scheduler is None else engine.lr_scheduler
+        values = saved_state.engine_values(engine)
+        values |= names.scheduler_fields(None if scheduler is None else scheduler.state_dict())
         pieces = [Piece(key, value, Region(self.rank)) for key, value in values.items()]
         for master in internals.master_tensors(engine):
             pieces += self._optimizer_state(master)
@@ -43,10 +40,7 @@ class Capture:
             state = names.WORKING if parameter.requires_grad else names.FROZEN
             stretches = internals.working_weights(parameter)
             pieces += [self._piece(parameter, state, start, values) for start, values in stretches if len(values)]
-        for name, buffer in internals.persistent_buffers(engine).items():
-            region = Region(self.rank, 0, buffer.numel())
-            pieces.append(Piece((name, names.BUFFER), buffer.detach().reshape(-1), region, tuple(buffer.shape)))
-        return pieces
+        return pieces + _buffers(engine.module, self.rank)
 
     def gradients(self, master: MasterTensor, scale: float) -> list[Piece]:
         gradient = master.tensor.grad
@@ -59,7 +53,13 @@ class Capture:
             for stepper in internals.steppers(self.engine)
             if master.tensor in stepper.state
         ]
-        state = {key: value for own in states for key, value in own.items() if value is not None}
+        state = {
+            name: part
+            for own in states
+            for key, value in own.items()
+            if value is not None
+            for name, part in parts_of(str(key), value)
+        }
         if clash := next((key for key in state if key in (*names.OWN_STATES, names.GRADIENT)), None):
             raise HarnessError(f"the optimizer has a state named {clash!r}, a name that the harness uses itself")
         for key, value in {names.MASTER: master.tensor.detach(), names.GROUP: master.group, **state}.items():
@@ -72,8 +72,7 @@ class Capture:
                 yield from (self._slot_piece(slot, key, value.detach().reshape(-1)) for slot in master.slots)
             else:
                 # A count; or a tensor of another shape, which is then compared whole and cannot pass for a partition.
-                whole = value if is_tensor else names.plain(value)
-                yield from (Piece((self.names[s.parameter], key), whole, Region(self.rank)) for s in master.slots)
+                yield from (Piece((self.names[s.parameter], key), value, Region(self.rank)) for s in master.slots)
 
     def _slot_piece(self, slot: Slot, state: str, flat: torch.Tensor) -> Piece:
         return self._piece(slot.parameter, state, slot.start, flat[slot.offset : slot.offset + slot.size])
@@ -81,6 +80,27 @@ class Capture:
     def _piece(self, parameter: Any, state: str, start: int, values: torch.Tensor) -> Piece:
         shape, shard = self.placements[parameter]
         return Piece((self.names[parameter], state), values, Region(self.rank, start, len(values), shard), shape)
+
+
+def model_as_built(model: torch.nn.Module, rank: int) -> list[Piece]:
+    """Before there is an engine, which will give every rank the weights of rank 0."""
+    pieces = _buffers(model, rank)
+    for name, parameter in model.named_parameters():
+        key = name, names.WORKING if parameter.requires_grad else names.FROZEN
+        shape = tuple(getattr(parameter, "ds_shape", parameter.shape))
+        if rank == 0 or hasattr(parameter, "ds_tensor"):  # zero.Init has partitioned it already
+            for start, values in internals.working_weights(parameter):
+                if len(values):
+                    pieces.append(Piece(key, values, Region(rank, start, len(values)), shape))
+    return pieces
+
+
+def _buffers(model: torch.nn.Module, rank: int) -> list[Piece]:
+    pieces = [Piece(key, value, Region(rank)) for key, value in saved_state.module_values(model).items()]
+    for name, buffer in internals.persistent_buffers(model).items():
+        region = Region(rank, 0, buffer.numel())
+        pieces.append(Piece((name, names.BUFFER), buffer.detach().reshape(-1), region, tuple(buffer.shape)))
+    return pieces
 
 
 def snapshot(engine: Any) -> Snapshot:
@@ -94,7 +114,4 @@ def snapshot(engine: Any) -> Snapshot:
     ]
     by_rank: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(by_rank, own)
-    whole = assemble(piece for pieces in by_rank for piece in pieces)
-    # DeepSpeed keeps no buffer in step across ranks, so BatchNorm's statistics differ by design. Rank 0's are saved.
-    whole.conflicts = [conflict for conflict in whole.conflicts if conflict.state != names.BUFFER]
-    return whole
+    return assemble(piece for pieces in by_rank for piece in pieces)

@@ -14,6 +14,9 @@ import torch
 from harness.errors import HarnessError
 from harness.state.snapshot import SCALER_FIELDS, Shard
 
+_SCALER_SETTINGS = ("dynamic", "scale_factor", "scale_window", "min_loss_scale")
+_SCALER_SYNONYMS = {"min_loss_scale": "min_scale"}  # ZeRO-0's name, and ZeRO's
+
 
 class Slot(NamedTuple):
     """`size` elements of `parameter`, from `start`, lie in a master tensor from `offset`."""
@@ -169,15 +172,23 @@ def loss_scaler(engine: Any) -> dict[str, Any]:
     wrapper = engine.optimizer
     scaler = getattr(wrapper, "loss_scaler", None) or getattr(wrapper, "loss_scale_config", wrapper)
     is_dynamic = getattr(wrapper, "dynamic_loss_scale", False) or getattr(scaler, "dynamic_loss_scale", False)
-    if not is_dynamic:
-        return {"cur_scale": getattr(scaler, "cur_scale", 1.0)}
-    return {name: getattr(scaler, name) for name in SCALER_FIELDS if hasattr(scaler, name)}
+    if not is_dynamic:  # a static scaler reads nothing else
+        return {"cur_scale": getattr(scaler, "cur_scale", 1.0), "dynamic": getattr(scaler, "dynamic", False)}
+    fields = {"dynamic": True} | vars(scaler)
+    if scaler is wrapper:  # older releases have no object for it at ZeRO-0
+        fields = {name: fields[name] for name in (*SCALER_FIELDS, *_SCALER_SETTINGS) if name in fields}
+    return {_SCALER_SYNONYMS.get(name, name): value for name, value in fields.items()}
 
 
-def persistent_buffers(engine: Any) -> dict[str, torch.Tensor]:
+def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A buffer that has several names is listed under the first."""
     transient = {
         f"{prefix}.{name}".lstrip(".")
-        for prefix, module in engine.module.named_modules()
+        for prefix, module in model.named_modules(remove_duplicate=False)
         for name in module._non_persistent_buffers_set
     }
-    return {name: buffer for name, buffer in engine.module.named_buffers() if name not in transient}
+    first_names: dict[torch.Tensor, str] = {}
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        if name not in transient:
+            first_names.setdefault(buffer, name)
+    return {name: buffer for buffer, name in first_names.items()}

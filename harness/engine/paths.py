@@ -7,6 +7,10 @@ from pathlib import Path
 
 from harness.scenario.schema import Scenario
 
+# Two moments that have records of their own, beside those after each step.
+BUILT = "built"  # the model, before an engine has it
+SAVED = "saved"  # just after the save
+
 
 @dataclass(frozen=True)
 class PhasePaths:

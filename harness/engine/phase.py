@@ -27,7 +27,8 @@ def run_phase(rank: int, paths: PhasePaths, folder: Path) -> dict[str, Any]:
     run_setup(paths, rank)
     run = RankRun(Task(scenario, folder), paths, rank, device)
     importlib.import_module(f"harness.engine.with_{scenario.frontend}").train(run)
-    return run.classes() | {"fixes": [asdict(status) for status in statuses]}
+    found = {"fixes": [asdict(status) for status in statuses], "notes": run.notes, "not_compared": run.not_compared}
+    return run.classes() | found
 
 
 def run_setup(paths: PhasePaths, rank: int | None) -> None:

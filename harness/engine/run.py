@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
-from harness.engine import internals, older_releases
-from harness.engine.config import engine_config
+from harness.engine import cpu_adam, internals, older_releases, saved_state
+from harness.engine.capture import model_as_built
+from harness.engine.config import engine_config, repeats_layout
 from harness.engine.ops import uses_native_kernels
 from harness.engine.optimizer_setup import set_up_optimizer
-from harness.engine.paths import PhasePaths
+from harness.engine.paths import BUILT, SAVED, PhasePaths
 from harness.engine.recorder import Recorder
 from harness.errors import HarnessError
 from harness.stages import stage, under_test
+from harness.state.records import RankRecord, write_record
 from harness.workload.tasks import Batch, Task, describe_parameters
 
 
@@ -34,6 +36,11 @@ class RankRun:
         self.is_native = uses_native_kernels(self.scenario)
         with self._initialising():
             self.model = task.build_model(self.index)
+        self.notes: list[str] = []
+        self.not_compared: list[str] = []
+        if self.index == 0:
+            with stage("capturing", "harness"):
+                write_record(paths.folder, BUILT, rank, RankRecord(model_as_built(self.model, rank)))
         if not self.phase.zero_init:
             self.model.to(device)  # first, since Adagrad makes its state beside the weights as it is built
         self.optimizer = set_up_optimizer(self.scenario, self.index, self.model, self.is_native)
@@ -68,6 +75,12 @@ class RankRun:
             self.engine, self.recorder = engine, Recorder(self.paths.folder, engine)
             if self.scenario.uses_muon:
                 self.recorder.watch_newton_schulz(in_fp32=not self.is_native)
+            self._watch_saves()
+
+    def after_saving(self) -> None:
+        self.recorder.write(SAVED)
+        if repeats_layout(self.scenario, self.index + 1) and cpu_adam.forget_powers(self.engine):
+            self.notes.append(cpu_adam.NOTE)
 
     def micro_batches(self, step: int) -> list[Batch]:
         with stage("making the batch", "harness"):
@@ -86,6 +99,17 @@ class RankRun:
         parts = [self.engine.optimizer, inner, getattr(inner, "aux_optimizer", None)]
         optimizers = dict.fromkeys(type(part).__name__ for part in parts if part is not None)
         return {"engine": type(self.engine).__name__, "optimizer": " > ".join(optimizers)}
+
+    def _watch_saves(self) -> None:
+        """Another release of DeepSpeed may save something that capture has never heard of."""
+        save = self.engine.checkpoint_engine.save
+
+        def watched(state_dict: Any, path: str) -> Any:
+            for key in saved_state.other_keys(state_dict):
+                self.not_compared.append(f"{key!r} in {Path(path).name}: the harness does not know where it lives")
+            return save(state_dict, path)
+
+        self.engine.checkpoint_engine.save = watched
 
     def _initialising(self) -> contextlib.AbstractContextManager[Any]:
         stack = contextlib.ExitStack()

@@ -39,6 +39,7 @@ def train(run: RankRun) -> None:
         if step == run.save_step:
             with under_test("saving"):
                 accelerator.save_state(str(run.paths.saves))
+            run.after_saving()
 
 
 def _optimizer_and_scheduler(run: RankRun) -> list[Any]:

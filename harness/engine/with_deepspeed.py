@@ -33,3 +33,4 @@ def train(run: RankRun) -> None:
         if step == run.save_step:
             with under_test("saving"):
                 engine.save_checkpoint(str(run.paths.saves))
+            run.after_saving()

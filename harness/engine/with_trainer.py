@@ -51,12 +51,17 @@ class _Recording(TrainerCallback):
 
     def on_train_begin(self, *arguments: Any, **keywords: Any) -> None:
         self.run.attach(self.trainer.model_wrapped)
+        self.run.recorder.capture.outer_scheduler = self.trainer.lr_scheduler
         self.run.recorder.write(self.run.start)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
         self.run.recorder.write(state.global_step)
         control.should_save = state.global_step == self.run.save_step
         control.should_training_stop = state.global_step >= self.run.steps[-1]
+
+    def on_save(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
+        if state.global_step == self.run.save_step:
+            self.run.after_saving()
 
 
 def _arguments(run: RankRun) -> TrainingArguments:

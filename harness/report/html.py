@@ -24,7 +24,7 @@ def render(report: Report) -> str:
     by_verdict = {verdict: [pair for pair in numbered if pair[1].verdict == verdict] for verdict in overview.VERDICTS}
     notes: dict[str, list[grid.Numbered]] = {}
     for number, result in numbered:
-        for warning in result.warnings:
+        for warning in text.notes(result):
             notes.setdefault(warning, []).append((number, result))
     columns, rows = grid.arrange(report.results)
     return (

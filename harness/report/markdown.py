@@ -24,7 +24,7 @@ def render(report: Report) -> str:
     failures, stack = overview.failures(report), overview.stack(report)
     skipped = [result for result in report.results if result.verdict == "skipped"]
     expected = [result for result in report.results if result.verdict == "xfailed"]
-    notes = [f"- {_code(result.name)}: {_code(note)}" for result in report.results for note in result.warnings]
+    notes = [f"- {_code(result.name)}: {_code(note)}" for result in report.results for note in text.notes(result)]
     blocks = [
         f"## {'✅' if report.passed else '❌'} {overview.outcome(report)}",
         f"{text.tally(report)}; {overview.elements(report):,} elements compared" + f" on {_code(stack)}" * bool(stack),

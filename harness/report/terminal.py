@@ -58,8 +58,8 @@ class Terminal(Listener):
             self.console.print(line.append(f"  {result.seconds:.1f}s", "dim"), soft_wrap=True)
             if headline := text.headline(result):
                 self.say(text.one_line(headline, 300), "dim", indent=8)
-            for warning in result.warnings:
-                self.say(f"note: {warning}", "yellow", indent=8)
+            for note in text.notes(result):
+                self.say(f"note: {note}", "yellow", indent=8)
 
     def summary(self, report: Report) -> None:
         failures = overview.failures(report)
@@ -71,7 +71,7 @@ class Terminal(Listener):
         # The end of a long log is what gets read, so it repeats what needs doing.
         for fixes, count in overview.cures(report) if len(failures) > 1 else []:
             self.say(f"{text.one_line(fixes)} cures {count} of the {len(failures)} failures")
-        if noted := sum(result.verdict == "passed" and bool(result.warnings) for result in report.results):
+        if noted := sum(result.verdict == "passed" and bool(text.notes(result)) for result in report.results):
             self.say(f"{text.counted(noted, 'passing case')} with a note above, on what was not proved", "yellow")
         if report.interrupted and self.total > len(report.results):
             self.say(f"{self.total - len(report.results)} of {self.total} cases did not finish", "yellow")

@@ -29,6 +29,11 @@ def headline(result: Result) -> str:
     return ", ".join(causes + [str(result.crash).partition("\n")[0]] * (result.crash is not None))
 
 
+def notes(result: Result) -> list[str]:
+    """All that is said beside the verdict."""
+    return result.warnings + [f"not compared: {item}" for item in result.not_compared]
+
+
 def failure_lines(result: Result) -> list[str]:
     """Everything about a failure, the earliest cause first. Indented lines belong to the line above."""
     lines = [result.reason] * bool(result.reason)

@@ -45,6 +45,7 @@ class CaseRun:
         self.result = blank_result(case)
         self.engines: list[dict[str, Any]] = []
         self.converted: list[int] = []
+        self.notes: list[str] = []
 
     def run(self, deepspeed: str) -> Result:
         result, scenario = self.result, self.scenario
@@ -54,7 +55,9 @@ class CaseRun:
         result.exercised = findings.exercised(scenario)
         result.exercised["engines"] = [{key: engine[key] for key in ("engine", "optimizer")} for engine in self.engines]
         result.warnings = [] if result.crash or not findings.steps else findings.warnings(scenario)
-        result.warnings += self._caveats_of_fixes()
+        result.warnings += self._caveats_of_fixes() + list(dict.fromkeys(self.notes))
+        unread = [item for engine in self.engines for item in engine["not_compared"]]
+        result.not_compared = list(dict.fromkeys(unread + findings.not_compared))
         verdicts.decide(result, verdicts.applicable(scenario, deepspeed), findings.unchecked(scenario))
         self._point_at_the_failure()
         return result
@@ -75,11 +78,13 @@ class CaseRun:
             if self.result.crash:
                 return
             self.engines.append(engine)
+            self.notes += engine["notes"]
             if index + 1 < len(phases) and phases[index + 1].resume == "universal":
-                self._job("convert", "harness.engine.converters:run_conversion", paths, 1)
+                notes = self._job("convert", "harness.engine.converters:run_conversion", paths, 1)
                 if self.result.crash:
                     return
                 self.converted.append(index)
+                self.notes += notes
 
     def _job(self, name: str, function: str, paths: PhasePaths, ranks: int) -> Any:
         arguments = {"paths": paths, "folder": self.case.folder}

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.checkpoint.reading import open_checkpoint
-from harness.engine.paths import PhasePaths
+from harness.engine.config import repeats_layout
+from harness.engine.paths import BUILT, SAVED, PhasePaths
 from harness.errors import CheckpointError
 from harness.reference.elementwise import IncompleteState
 from harness.reference.step import Reference, ReferenceStep
 from harness.results import Check, CheckName, Comparison, Difference, Step
-from harness.runner import continuation
+from harness.runner import boundaries, continuation
 from harness.runner.findings import Findings
 from harness.runner.resolution import Resolution
-from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
 from harness.stages import stage
 from harness.state import snapshot as names
-from harness.state.compare import compare_snapshots
 from harness.state.records import FRESH, Moment, read_moment
 from harness.state.snapshot import Snapshot
 from harness.workload.lookup import search_beside
@@ -53,14 +52,20 @@ class _Tally:
     elements: int = 0
     differences: list[Difference] = field(default_factory=list)
     failed_steps: list[int] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)
 
     def add(self, step: int, comparison: Comparison) -> None:
         self.elements += comparison.elements
-        if comparison.differences:
-            for difference in comparison.differences:
-                difference.step = step
-            self.differences = self.differences or comparison.differences[:_MOST_DIFFERENCES]
+        self.not_compared += comparison.not_compared
+        if not comparison.differences:
+            return
+        if step not in self.failed_steps:
             self.failed_steps.append(step)
+        if step == self.failed_steps[0]:
+            # A state that was wrong before the step is not listed again after it.
+            listed = {(found.param, found.state) for found in self.differences}
+            new = [found for found in comparison.differences if (found.param, found.state) not in listed]
+            self.differences += [replace(found, step=step) for found in new[: _MOST_DIFFERENCES - len(listed)]]
 
     def check(self) -> Check:
         passed = self.elements > 0 and not self.failed_steps
@@ -82,15 +87,15 @@ class _Judge:
         self.findings.note_layout(first.state)
         if saved:
             fresh = self._moment(phase, FRESH)
-            self._single(
-                "restore",
-                phase,
-                start,
-                compare_snapshots(*_comparable(saved, first.state), fresh.state if fresh else None),
-            )
+            loaded = boundaries.compare_load(self.scenario, phase, saved, first.state, fresh.state if fresh else None)
+            self._single("restore", phase, start, loaded)
             del fresh
         reference = _Tally("reference", phase, exact=False)
-        resumed = _Tally("continue", phase, exact=bool(saved) and _is_same_layout(self.scenario, phase))
+        resumed = _Tally("continue", phase, exact=repeats_layout(self.scenario, phase))
+        if saved and (after_save := self._moment(phase - 1, SAVED)):
+            change = boundaries.compare_save(saved, after_save.state)
+            resumed.add(start + 1, replace(change, elements=0))  # with no step beside it, it is no continuation
+            del after_save
         before, uninterrupted, reached = first.state, saved, start
         for number, moment in self._moments(phase):
             if unusable := self.reference.unusable(before):
@@ -101,6 +106,11 @@ class _Judge:
             except IncompleteState as error:
                 reference.add(number, Comparison(differences=error.differences))
                 break
+            if number == 1 and (built := self._moment(phase, BUILT)):
+                reference.add(
+                    1, boundaries.compare_start(self.scenario, built.state, before, step.option_predictions(0))
+                )
+                del built
             comparison = step.compare()
             reference.add(number, comparison)
             _note_resolution(self.findings.resolution, step)
@@ -115,19 +125,15 @@ class _Judge:
             self.applied += not step.skipped
             before, reached = moment.state, number
             del step  # before the next one is built
-        self.findings.checks += [
-            tally.check() for tally in (resumed, reference) if tally.elements or tally.failed_steps
-        ]
+        for tally in (resumed, reference):
+            if tally.elements or tally.failed_steps:
+                self._keep(tally)
         return before if reached == self.scenario.steps_before(phase + 1) else None
 
     def check_conversion(self, phase: int, saved: Snapshot) -> None:
         try:
             converted = open_checkpoint(PhasePaths(self.work, self.scenario, phase).universal).snapshot()
-            # The working weights are the master weights, rounded, and a universal checkpoint leaves them out.
-            live = saved.without(names.WORKING)
-            # Extra state stays in the model file, unread. The restore check sees whether it came back.
-            live.values = {key: value for key, value in live.values.items() if not names.is_extra_state(key)}
-            comparison = compare_snapshots(*_comparable(live, converted))
+            comparison = boundaries.compare_conversion(self.scenario, saved, converted)
         except CheckpointError as error:
             comparison = Comparison(
                 differences=[Difference("<checkpoint>", "files", expected="readable", actual=str(error))]
@@ -138,7 +144,7 @@ class _Judge:
         self, exact: bool, step: ReferenceStep, number: int, before: Snapshot, after: Moment, is_first: bool
     ) -> Comparison:
         if exact:
-            return continuation.compare_exactly(after, step.after)
+            return continuation.compare_exactly(after, step.after, set(before.copies))
         if unusable := self.reference.unusable(before):
             return Comparison(differences=unusable)
         uninterrupted = ReferenceStep(self.reference, step.phase - 1, number, self.applied, before, after)
@@ -153,7 +159,11 @@ class _Judge:
     def _single(self, name: CheckName, phase: int, step: int, comparison: Comparison) -> None:
         tally = _Tally(name, phase, exact=True)
         tally.add(step, comparison)
+        self._keep(tally)
+
+    def _keep(self, tally: _Tally) -> None:
         self.findings.checks.append(tally.check())
+        self.findings.not_compared += tally.not_compared
 
     def _moment(self, phase: int, moment: int | str) -> Moment | None:
         return read_moment(
@@ -165,24 +175,6 @@ class _Judge:
             if (moment := self._moment(phase, number)) is None:
                 return
             yield number, moment
-
-
-def _is_same_layout(scenario: Scenario, phase: int) -> bool:
-    def layout(index: int) -> object:
-        own = scenario.phases[index]
-        return own.zero, own.dp, own.tp, own.accumulate, phase_config(scenario, index)
-
-    return layout(phase - 1) == layout(phase)
-
-
-def _comparable(saved: Snapshot, loaded: Snapshot) -> tuple[Snapshot, Snapshot]:
-    """Buffers such as BatchNorm's differ between ranks by design. Those that agreed at the save must still agree."""
-    local = {conflict.param for conflict in saved.conflicts if conflict.state == names.BUFFER}
-    first, second = (
-        Snapshot(state.values, state.regions, [conflict for conflict in state.conflicts if conflict.param not in local])
-        for state in (saved, loaded)
-    )
-    return first, second
 
 
 def _note_resolution(resolution: Resolution, step: ReferenceStep) -> None:

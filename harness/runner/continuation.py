@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from harness.reference.prediction import Prediction
 from harness.reference.step import LOSS, ReferenceStep
-from harness.results import Comparison
-from harness.state.compare import compare_snapshots, compare_values, key_differences
+from harness.results import Comparison, Difference
+from harness.state.compare import compare_values, key_differences, stray_copies
+from harness.state.equivalence import comparable, compare_states
 from harness.state.records import Moment
-from harness.state.snapshot import ENGINE, GRADIENT, Key, Snapshot, is_extra_state, is_parameter
+from harness.state.snapshot import ENGINE, GRADIENT, Key, Snapshot, is_extra_state, is_parameter, is_setting
 
 # DeepSpeed counts each sample once for each TP rank, and no step depends on the count.
 _SAMPLES = (ENGINE, "global_samples")
 
 
-def compare_exactly(uninterrupted: Moment, resumed: Moment) -> Comparison:
-    def comparable(moment: Moment) -> Snapshot:
-        # A skipped step has NaNs in its loss by design, and the reference check reports copies that disagree.
-        loss = {LOSS: moment.loss} if moment.loss == moment.loss else {}
-        return Snapshot(moment.state.values | loss, moment.state.regions)
+def compare_exactly(uninterrupted: Moment, resumed: Moment, local_buffers: set[Key]) -> Comparison:
+    """Of `local_buffers`, which differed between ranks before the step, a load gives every rank the first one's."""
 
-    return compare_snapshots(comparable(uninterrupted), comparable(resumed))
+    def with_loss(moment: Moment) -> Snapshot:
+        loss = {} if math.isnan(moment.loss) else {LOSS: moment.loss}  # a skipped step has NaNs in it by design
+        copies = {key: own for key, own in moment.state.copies.items() if key not in local_buffers}
+        return Snapshot(moment.state.values | loss, moment.state.regions, copies=copies)
+
+    expected, actual = with_loss(uninterrupted), with_loss(resumed)
+    comparison = compare_states(expected, actual)
+    comparison.differences += stray_copies(expected, actual, own_rank_only=True)
+    comparison.differences += _torn(uninterrupted, resumed)
+    return comparison
+
+
+def _torn(uninterrupted: Moment, resumed: Moment) -> list[Difference]:
+    """Replicas that disagree in the run that trains on. The reference check reports the resumed run's."""
+    reported = {(found.param, found.state) for found in resumed.state.conflicts}
+    return [found for found in uninterrupted.state.conflicts if (found.param, found.state) not in reported]
 
 
 def compare_within_rounding(uninterrupted: ReferenceStep, resumed: ReferenceStep) -> Comparison:
@@ -33,12 +47,18 @@ def compare_within_rounding(uninterrupted: ReferenceStep, resumed: ReferenceStep
     """
     comparison = _compare(uninterrupted, resumed)
     if comparison.differences and any([uninterrupted.measure_more(), resumed.measure_more()]):
-        return _compare(uninterrupted, resumed)
+        comparison = _compare(uninterrupted, resumed)
+    comparison.differences += _torn(uninterrupted.after, resumed.after)
     return comparison
 
 
 def _compare(uninterrupted: ReferenceStep, resumed: ReferenceStep) -> Comparison:
-    expected, actual = uninterrupted.observed(), resumed.observed()
+    # Each phase's config has its own settings, which the restore check has compared.
+    one, other = (
+        {key: value for key, value in step.observed().items() if not is_setting(key)}
+        for step in (uninterrupted, resumed)
+    )
+    expected, actual = comparable(one, other), comparable(other, one)
     if uninterrupted.skipped != resumed.skipped:
         # The reference allows either: a rank's fp16 gradient can overflow on few rows and not on many.
         expected, actual = {LOSS: expected[LOSS]}, {LOSS: actual[LOSS]}

@@ -20,6 +20,7 @@ class Findings:
     split_by_zero: set[str] = field(default_factory=set)  # matrices that crossed a partition's edge in some phase
     split_by_tp: set[str] = field(default_factory=set)
     parted_at: dict[int, int] = field(default_factory=dict)  # by phase: the step that overflowed at one layout only
+    not_compared: list[str] = field(default_factory=list)
     resolution: Resolution = field(default_factory=Resolution)
 
     def note_layout(self, state: Snapshot) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from harness.results import Comparison, Difference, ElementMap
 from harness.state.diagnosis import diagnose
-from harness.state.snapshot import Key, Region, Snapshot
+from harness.state.snapshot import FROZEN, Key, Region, Snapshot
 from harness.state.values import Unreadable, leaves
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -32,7 +32,30 @@ def compare_snapshots(expected: Snapshot, actual: Snapshot, initial: Snapshot | 
             for difference in found.differences:
                 difference.diagnosis = _lookalike(key, expected, actual, initial) or difference.diagnosis
             comparison.add(found)
+            if key not in expected.copies and not found.differences:
+                comparison.differences += _copies_that_parted(key, actual.copies.get(key, {}))
     return comparison
+
+
+def stray_copies(before: Snapshot, after: Snapshot, own_rank_only: bool = False) -> list[Difference]:
+    """Of the buffers that differed between ranks before, each rank's copy that is none of those from before."""
+    strays = []
+    for key, earlier in before.copies.items():
+        for rank in sorted({region.rank for region in after.regions.get(key, [])} - {0}):
+            copy = after.copies[key][rank] if key in after.copies else after[key]
+            sources = [earlier.get(rank)] if own_rank_only else earlier.values()
+            found = [compare_values(key, source, copy).differences for source in sources]
+            if all(found):
+                strays.append(replace(found[0][0], ranks=[rank]))
+    return strays
+
+
+def _copies_that_parted(key: Key, copies: dict[int, Any]) -> list[Difference]:
+    first = min(copies, default=0)
+    for rank, copy in copies.items():
+        if found := compare_values(key, copies[first], copy).differences:
+            return [replace(found[0], kind="copies", ranks=[first, rank], diagnosis=None)]
+    return []
 
 
 def key_differences(expected: Mapping[Key, Any], actual: Mapping[Key, Any]) -> list[Difference]:
@@ -49,7 +72,10 @@ def compare_values(
     regions: Sequence[Region] | None = None,
     origin: torch.Tensor | None = None,
 ) -> Comparison:
-    """Bit-exact without a `bound`. A NaN never matches. `origin` is where both started, for the diagnosis."""
+    """Bit-exact without a `bound`. `origin` is where both started, for the diagnosis.
+
+    A NaN never matches, except in a frozen tensor, whose words may be packed codes and no numbers at all.
+    """
     regions = regions or []
     both_plain = not isinstance(expected, torch.Tensor) and not isinstance(actual, torch.Tensor)
     if (both_plain and bound is None) or not (_is_numeric(expected) and _is_numeric(actual)):
@@ -71,9 +97,12 @@ def compare_values(
         if expected.is_floating_point() != actual.is_floating_point():
             common = torch.promote_types(common, torch.float64)  # a narrow float would round a count into agreement
         expected, actual = expected.to(common), actual.to(common)
-        if same_bits(expected, actual) and torch.equal(actual, actual):
+        allows_nan = key[1] == FROZEN
+        if same_bits(expected, actual) and (allows_nan or torch.equal(actual, actual)):
             return Comparison(expected.numel())
-        differing = (_bits(expected) != _bits(actual)) | actual.isnan()
+        differing = _bits(expected) != _bits(actual)
+        if not allows_nan:
+            differing |= actual.isnan()
         excess, limit, worst = (actual.double() - expected.double()).abs(), None, 0.0
     else:
         # A bound that is not finite would accept anything.

@@ -12,7 +12,7 @@ import torch
 
 from harness.results import Difference
 from harness.state.compare import compare_values, same_bits
-from harness.state.snapshot import GRADIENT, MASTER, OWN_STATES, Key, Region, Snapshot, is_parameter
+from harness.state.snapshot import BUFFER, GRADIENT, MASTER, OWN_STATES, Key, Region, Snapshot, is_parameter
 
 
 class Piece(NamedTuple):
@@ -30,10 +30,24 @@ def assemble(pieces: Iterable[Piece]) -> Snapshot:
     snapshot = Snapshot()
     for key, parts in by_key.items():
         snapshot.regions[key] = [part.region for part in parts]
-        join = _join_whole if all(part.shape is None for part in parts) else _join_parts
-        snapshot.values[key] = join(parts, snapshot.conflicts)
+        if key[1] == BUFFER:
+            _add_buffer(parts, snapshot)
+        elif all(part.shape is None for part in parts):
+            snapshot.values[key] = _join_whole(parts, snapshot.conflicts)
+        else:
+            snapshot.values[key] = _join_parts(parts, snapshot.conflicts)
     snapshot.conflicts += _absent_copies(snapshot)
     return snapshot
+
+
+def _add_buffer(parts: list[Piece], snapshot: Snapshot) -> None:
+    """No engine keeps a buffer in step across ranks, so copies that disagree are no fault in themselves."""
+    key = parts[0].key
+    copies = {part.region.rank: part.value if part.shape is None else part.value.view(part.shape) for part in parts}
+    first, *others = copies.values()
+    snapshot.values[key] = first
+    if any(compare_values(key, first, other).differences for other in others):
+        snapshot.copies[key] = copies
 
 
 def _join_whole(parts: list[Piece], conflicts: list[Difference]) -> Any:
@@ -79,13 +93,13 @@ def _as_conflict(difference: Difference, ranks: list[int]) -> Difference:
 
 
 def _absent_copies(snapshot: Snapshot) -> list[Difference]:
-    """A rank that holds part of a master weight holds each of its states too, and every rank holds the options."""
+    """A rank that holds part of a master weight holds each of its states too, and every rank holds all the rest."""
     holders = {key: {region.rank for region in regions} for key, regions in snapshot.regions.items()}
     everyone = set().union(*holders.values())
     absent = []
     for (name, state), ranks in holders.items():
-        if state not in (*OWN_STATES, GRADIENT):
-            due = holders.get((name, MASTER), set()) if is_parameter(name) else everyone
+        if state == BUFFER or state not in (*OWN_STATES, GRADIENT):
+            due = holders.get((name, MASTER), set()) if is_parameter(name) and state != BUFFER else everyone
             if due - ranks:
                 absent.append(Difference(name, state, kind="missing", ranks=sorted(due - ranks)))
     return absent

@@ -26,6 +26,8 @@ OWN_STATES = (MASTER, WORKING, FROZEN, BUFFER, GROUP)
 ENGINE = "<engine>"
 SCHEDULER = "<scheduler>"
 LOSS_SCALER = "<loss scaler>"
+OPTIMIZER = "<optimizer>"  # what it saves that belongs to no parameter and no group
+CLIP = "clip_grad"
 
 COUNTERS = ("global_steps", "skipped_steps", "global_samples")
 # What a dynamic loss scaler changes as it runs. The rest of it comes from the config.
@@ -36,8 +38,20 @@ def group_name(index: int) -> str:
     return f"<group {index}>"
 
 
+def is_group(name: str) -> bool:
+    return name.startswith("<group ")
+
+
+def is_setting(key: Key) -> bool:
+    """Whether the config decides it, and no step changes it."""
+    owner, name = key
+    if owner == LOSS_SCALER:
+        return name not in SCALER_FIELDS
+    return owner == OPTIMIZER and name in (CLIP, "dynamic_loss_scale")
+
+
 def extra_state_name(module: str) -> str:
-    """What a module returns from `get_extra_state` counts as a buffer under this name."""
+    """What else a module saves, as through `get_extra_state`, counts as a buffer under this name."""
     return f"<extra state of {module or 'the model'}>"
 
 
@@ -91,6 +105,8 @@ class Snapshot:
     values: dict[Key, Any] = field(default_factory=dict)
     regions: dict[Key, list[Region]] = field(default_factory=dict)
     conflicts: list[Difference] = field(default_factory=list)  # copies that disagree, parts that no rank holds
+    # Each rank's value of the buffers that differ between ranks, as BatchNorm's do by design. `values` has rank 0's.
+    copies: dict[Key, dict[int, Any]] = field(default_factory=dict)
 
     def __getitem__(self, key: Key) -> Any:
         return self.values[key]
@@ -109,7 +125,8 @@ class Snapshot:
 
     def without(self, *states: str) -> Snapshot:
         values = {key: value for key, value in self.values.items() if key[1] not in states}
-        return Snapshot(values, self.regions, [found for found in self.conflicts if found.state not in states])
+        conflicts = [found for found in self.conflicts if found.state not in states]
+        return Snapshot(values, self.regions, conflicts, {k: own for k, own in self.copies.items() if k in values})
 
 
 def group_options(index: int, group: dict[str, Any]) -> dict[Key, Any]:

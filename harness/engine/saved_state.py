@@ -1,0 +1,90 @@
+"""All that an engine would save beside its weights and its optimizer's per-parameter state.
+
+Whatever is not listed here as read elsewhere, or as free to differ, is captured under its own name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from harness.engine import internals
+from harness.state import snapshot as names
+from harness.state.snapshot import Key
+from harness.state.values import Unreadable, plain
+
+_OUR_PREFIX = "optim_roundtrip"  # what the fixes add repeats the state or says where it lies
+_INNER_OPTIMIZER = ("base_optimizer_state", "optimizer_state_dict")
+_READ_FROM_THE_LIVE_OBJECTS = {
+    *_INNER_OPTIMIZER,
+    *names.SCALER_FIELDS,
+    *names.COUNTERS,
+    *("state", "param_groups", "base_optimizer_state_step", "loss_scaler", "scale_factor", "scale_window"),
+    *("single_partition_of_fp32_groups", "fp32_flat_groups", "fp32_groups_flat", "fp32_groups"),
+    *("module", "optimizer", "frozen_param_fragments", "lr_scheduler", "data_sampler", "random_ltd"),
+}
+# A resumed engine works these out from its own layout and config.
+_LAYOUT = {
+    *("zero_stage", "partition_count", "group_paddings", "param_alignment_paddings", "param_slice_mappings"),
+    *("ds_zero_partition_groups", "universal_checkpoint_info", "checkpoint_parallel_dimensions"),
+    *("buffer_names", "param_shapes", "frozen_param_shapes", "shared_params", "sparse_tensor_module_names"),
+    *("dp_world_size", "mp_world_size", "ds_config", "ds_version"),
+}
+_WORKED_OUT_AT_EACH_STEP = {"overflow"}
+
+
+def other_keys(saved: dict[Any, Any]) -> list[Any]:
+    """The keys of a saved file, or of an optimizer's `state_dict()`, that are on none of the lists."""
+    known = _READ_FROM_THE_LIVE_OBJECTS | _LAYOUT | _WORKED_OUT_AT_EACH_STEP
+    return [key for key in saved if key not in known and not str(key).startswith(_OUR_PREFIX)]
+
+
+def engine_values(engine: Any) -> dict[Key, Any]:
+    values = {(names.ENGINE, name): plain(getattr(engine, name)) for name in names.COUNTERS}
+    if engine.training_dataloader is not None and engine.curriculum_learning_enabled():
+        values[names.ENGINE, "data_sampler"] = plain(engine.training_dataloader.data_sampler.state_dict())
+    if engine.random_ltd_enabled():
+        values[names.ENGINE, "random_ltd"] = plain(engine.random_ltd_scheduler.state_dict())
+    values |= {(names.LOSS_SCALER, name): plain(value) for name, value in internals.loss_scaler(engine).items()}
+    for index, group in enumerate(internals.inner_optimizer(engine).param_groups):
+        values |= names.group_options(index, group)
+    return values | {(names.OPTIMIZER, name): plain(value) for name, value in _optimizer_values(engine)}
+
+
+def _optimizer_values(engine: Any) -> Iterator[tuple[str, Any]]:
+    yield names.CLIP, getattr(engine.optimizer, "clip_grad", engine.gradient_clipping())
+    for stepper in internals.steppers(engine):
+        yield from ((f"state[{key!r}]", own) for key, own in stepper.state.items() if not torch.is_tensor(key))
+    try:
+        saved = _state_dict(engine)
+    except Exception as error:  # a run that never saves need not be able to
+        yield "state_dict()", Unreadable(f"<a call that raises {type(error).__name__}>")
+        return
+    for part in (saved, *(saved.get(key) for key in _INNER_OPTIMIZER)):
+        if isinstance(part, dict):
+            yield from ((str(key), part[key]) for key in other_keys(part))
+
+
+def _state_dict(engine: Any) -> dict[Any, Any]:
+    # ZeRO-3 fills its groups for the call, and would leave them filled if that raised.
+    groups = internals.inner_optimizer(engine).param_groups
+    members = [list(group["params"]) for group in groups]
+    try:
+        return engine.optimizer.state_dict()
+    except Exception:
+        for group, own in zip(groups, members, strict=True):
+            group["params"] = own
+        raise
+
+
+def module_values(model: torch.nn.Module) -> dict[Key, Any]:
+    """What the model's `state_dict()` holds that is no parameter and no buffer."""
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    own_names, own_tensors = {name for name, _ in tensors}, {id(tensor) for _, tensor in tensors}
+    return {
+        (names.extra_state_name(name.removesuffix("_extra_state").removesuffix(".")), names.BUFFER): plain(value)
+        for name, value in model.state_dict(keep_vars=True).items()
+        if name not in own_names and id(value) not in own_tensors
+    }
