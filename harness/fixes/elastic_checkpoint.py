@@ -10,25 +10,38 @@ from __future__ import annotations
 from typing import Any
 
 from harness.checkpoint.contents import WHOLE_STATE
+from harness.fixes import coverage, kernels
 from harness.fixes.patching import ZERO12, Fix, Wrapper, overridden
+
+_NAME = "elastic-checkpoint"
 
 
 def _save(upstream: Wrapper, self: Any) -> dict[str, Any]:
     saved = upstream(self)
+    if not self.elastic_checkpoint or not coverage.covers(_NAME, coverage.unknown_wrapper(self)):
+        return saved
     # The tensors share their memory with the elastic ones, so the file does not grow.
-    return saved | {WHOLE_STATE: self.optimizer.state_dict()} if self.elastic_checkpoint else saved
+    return saved | {WHOLE_STATE: self.optimizer.state_dict()}
 
 
 def _load(upstream: Wrapper, self: Any, shards: list[Any], load_optimizer_states: bool = True, *arguments: Any) -> None:
-    if not load_optimizer_states or not any(shard and WHOLE_STATE in shard for shard in shards):
+    is_concerned = load_optimizer_states and any(shard and WHOLE_STATE in shard for shard in shards)
+    if not is_concerned or not coverage.covers(_NAME, coverage.unknown_wrapper(self)):
         return upstream(self, shards, load_optimizer_states, *arguments)
-    whole = [shard and shard | {"base_optimizer_state": shard[WHOLE_STATE]} for shard in shards]
+    whole = [shard and shard | {"base_optimizer_state": _for_live_kernel(self, shard[WHOLE_STATE])} for shard in shards]
     with overridden(self, elastic_checkpoint=False):
         return upstream(self, whole, load_optimizer_states, *arguments)
 
 
+def _for_live_kernel(self: Any, saved: Any) -> Any:
+    """The elastic loader leaves the groups as they are, and so lets the kernel change. torch's replaces them."""
+    pairs = zip(self.optimizer.param_groups, saved["param_groups"], strict=True)
+    groups = [live | kernels.resumed_options(_NAME, self.optimizer, live, options) for live, options in pairs]
+    return saved | {"param_groups": groups}
+
+
 FIX = Fix(
-    name="elastic-checkpoint",
+    name=_NAME,
     wrong="With elastic_checkpoint, ZeRO-1/2 cannot load a torch optimizer's state, and saves no learning rates.",
     remove_when="DeepSpeed removes elastic_checkpoint, which it has deprecated.",
     wraps={f"{ZERO12}.state_dict": _save, f"{ZERO12}._load_legacy_checkpoint": _load},

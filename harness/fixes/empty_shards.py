@@ -10,22 +10,30 @@ from typing import Any
 
 import torch
 
+from harness.fixes import coverage
 from harness.fixes.patching import Fix, Wrapper
 
 _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
 
 
+def _is_covered(coordinator: Any) -> bool:
+    return coverage.covers("empty-shards", coverage.unknown_class(coordinator, _COORDINATOR))
+
+
 @torch.compiler.disable  # as the upstream function is
 def _fetch(upstream: Wrapper, self: Any, module: Any, *arguments: Any, **keywords: Any) -> Any:
     for parameter in module.parameters(recurse=getattr(module, "_z3_leaf", False)):
-        if getattr(parameter, "ds_numel", None) == 0 and parameter.ds_status.name == "NOT_AVAILABLE":
+        is_empty = getattr(parameter, "ds_numel", None) == 0
+        if is_empty and parameter.ds_status.name == "NOT_AVAILABLE" and _is_covered(self):
             parameter.data = parameter.data.new_empty(parameter.ds_shape)
             parameter.ds_status = type(parameter.ds_status).AVAILABLE
     return upstream(self, module, *arguments, **keywords)
 
 
 def _gather(upstream: Wrapper, self: Any, parameters: Any, *arguments: Any, **keywords: Any) -> Any:
-    return upstream(self, [parameter for parameter in parameters if parameter.ds_numel], *arguments, **keywords)
+    if not all(parameter.ds_numel for parameter in parameters) and _is_covered(self):
+        parameters = [parameter for parameter in parameters if parameter.ds_numel]
+    return upstream(self, parameters, *arguments, **keywords)
 
 
 FIX = Fix(

@@ -8,15 +8,19 @@ from __future__ import annotations
 
 from typing import Any
 
+from harness.fixes import coverage
 from harness.fixes.patching import Fix, Wrapper
+
+_FUSED_ADAM = "deepspeed.ops.adam.fused_adam:FusedAdam"
 
 
 def _step(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
     loss = upstream(self, *arguments, **keywords)
     for group in self.param_groups:
-        states = [self.state[weight] for weight in group["params"] if weight.grad is not None]
-        for state in states[:-1]:
-            state["step"] = states[-1]["step"]
+        stepped = [weight for weight in group["params"] if weight.grad is not None]
+        if len(stepped) > 1 and coverage.covers("fused-adam-steps", coverage.unknown_class(self, _FUSED_ADAM)):
+            for weight in stepped[:-1]:
+                self.state[weight]["step"] = self.state[stepped[-1]]["step"]
     return loss
 
 
@@ -24,5 +28,5 @@ FIX = Fix(
     name="fused-adam-steps",
     wrong="At ZeRO-0, FusedAdam counts steps for the last parameter of each group only, and saves 0 for the others.",
     remove_when="FusedAdam advances every parameter's count.",
-    wraps={"deepspeed.ops.adam.fused_adam:FusedAdam.step": _step},
+    wraps={f"{_FUSED_ADAM}.step": _step},
 )

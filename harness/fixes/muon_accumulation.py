@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from harness.fixes.patching import ZERO12, Fix, Wrapper
+from harness.fixes import coverage
+from harness.fixes.patching import ENGINE, ZERO12, Fix, Wrapper
 
 
 class _NoSum(NamedTuple):
@@ -22,15 +23,21 @@ class _NoSum(NamedTuple):
         pass
 
 
+def _acts_on(optimizer: Any, parameters: list[Any]) -> bool:
+    if not (optimizer.use_separate_grad_accum and parameters and optimizer._is_muon_group(parameters)):
+        return False
+    return coverage.covers("muon-accumulation", coverage.unknown_around_muon(optimizer))
+
+
 def _sum_of_slice(upstream: Wrapper, self: Any, group: int, *arguments: Any, **keywords: Any) -> Any:
-    if self.use_separate_grad_accum and not self._use_compact_grad_partition_buffer(group):
+    if _acts_on(self, self.params_in_partition[group]):
         return _NoSum(self.dtype)
     return upstream(self, group, *arguments, **keywords)
 
 
 def _gradients(upstream: Wrapper, self: Any, parameters: list[Any], dtype: torch.dtype) -> Any:
     # `dtype` is that of an unused matrix's zeros. One momentum serves the whole group, so they must match the others.
-    if parameters and self._is_muon_group(parameters):
+    if _acts_on(self, parameters):
         dtype = self._gradient_reduction_buffer_dtype()
     return upstream(self, parameters, dtype)
 
@@ -40,11 +47,11 @@ FIX = Fix(
     wrong="With Muon and fp32 accumulation, ZeRO-1/2 drops the gradient of a parameter beside a Muon matrix.",
     remove_when="ZeRO keeps the sums of slices that it joins, and an unused matrix's zeros have the gradients' dtype.",
     wraps={
+        f"{ENGINE}._configure_optimizer": coverage.note_layout,
         f"{ZERO12}._get_compact_grad_partition_slice": _sum_of_slice,
         f"{ZERO12}.get_all_grad_tensors": _gradients,
     },
     uses=(
-        f"{ZERO12}._use_compact_grad_partition_buffer",
         f"{ZERO12}._gradient_reduction_buffer_dtype",
         f"{ZERO12}._is_muon_group",
     ),

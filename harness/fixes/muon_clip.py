@@ -14,18 +14,29 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.errors import HarnessError
+from harness.fixes import coverage
 from harness.fixes.partitions import MOMENTUM
-from harness.fixes.patching import ZERO3, ZERO12, Fix, Wrapper, overridden
+from harness.fixes.patching import ENGINE, ZERO3, ZERO12, Fix, Wrapper, overridden
 
 _WAITING = "_roundtrip_waiting_muon_groups"
+_HAS_SEEN_BACKWARD = "_roundtrip_has_seen_backward"
 _IS_DUE = "_roundtrip_muon_is_due"
 _RAW_NORMS = "_roundtrip_raw_norms"
 
 
 class _Waiting(NamedTuple):
     gradients: list[torch.Tensor]  # raw, of each whole matrix that touches this rank's partition
-    partition: Any  # the same gradients as ZeRO has cut them
     run_muon: Callable[[], Any]
+
+
+def _is_covered(optimizer: Any) -> bool:
+    return coverage.covers("muon-clip", coverage.unknown_around_muon(optimizer), "Muon's update is clipped as before")
+
+
+def _muon_groups(optimizer: Any) -> list[int]:
+    """Those of ZeRO-1/2 that this fix acts on. They are the same on every rank, whatever its partition holds."""
+    groups = [index for index, group in enumerate(optimizer.bit16_groups) if group and optimizer._is_muon_group(group)]
+    return groups if groups and _is_covered(optimizer) else []
 
 
 def _clip_factor(scaled_norm: Any, optimizer: Any) -> torch.Tensor | float:
@@ -45,40 +56,42 @@ def _is_valid(norm: Any) -> bool:
     return 0 <= norm.item() < float("inf")
 
 
+def _end_backward(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    vars(self)[_HAS_SEEN_BACKWARD] = True
+    return upstream(self, *arguments, **keywords)
+
+
 def _partition_without_muon(upstream: Wrapper, self: Any, matrices: list[Any], *arguments: Any, **keywords: Any) -> Any:
     """ZeRO-1/2 runs Muon at the end of backward. This keeps the raw gradients, and the call for `step` to make."""
-    if _IS_DUE in vars(self) or not matrices or not self._is_muon_group(matrices):
+    index = keywords.get("param_group_idx")
+    if _IS_DUE in vars(self) or not matrices or index not in _muon_groups(self):
         return upstream(self, matrices, *arguments, **keywords)
     with contextlib.ExitStack() as stack:
         for matrix in matrices:
             stack.enter_context(overridden(matrix, use_muon=False))
         partition = upstream(self, matrices, *arguments, **keywords)
-    index = keywords["param_group_idx"]
     # The call goes through the class, and so through any other fix's wrapper too.
     call = functools.partial(self.get_flat_partition, matrices, *arguments, **keywords)
-    vars(self).setdefault(_WAITING, {})[index] = _Waiting(self.all_grad_tensors[index], partition, call)
+    vars(self).setdefault(_WAITING, {})[index] = _Waiting(self.all_grad_tensors[index], call)
     return partition
 
 
 def _run_waiting_muon(optimizer: Any, index: int, factor: torch.Tensor | float) -> None:
-    waiting = vars(optimizer).get(_WAITING, {}).pop(index, None)
-    if waiting is None or waiting.partition is not optimizer.averaged_gradients.get(index):
-        raise HarnessError(
-            f"muon-clip has not seen the raw gradients of group {index}: it must be applied before backward, "
-            "and does not work with DeepCompile"
-        )
+    waiting = vars(optimizer)[_WAITING].pop(index)
     optimizer.all_grad_tensors[index] = _unscaled(waiting.gradients, factor)
     with overridden(optimizer, **{_IS_DUE: True}):
         optimizer.averaged_gradients[index] = waiting.run_muon()
 
 
 def _step_zero12(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
-    muon_groups = [index for index, group in enumerate(self.bit16_groups) if group and self._is_muon_group(group)]
+    muon_groups = _muon_groups(self)
     if not muon_groups:
         return upstream(self, *arguments, **keywords)
-    self.groups_lacking_loss_scale.clear()
     if self.cpu_offload:
         self._wait_for_offload_copies()
+    elif not vars(self).pop(_HAS_SEEN_BACKWARD, False):  # every rank knows this, even one that holds no matrix
+        raise HarnessError("muon-clip has not seen the raw gradients: it must be applied before backward")
+    self.groups_lacking_loss_scale.clear()
     norm = self.scaled_global_norm() if self.compute_grad_norm else None  # upstream allows no clip without one
     factor = _clip_factor(norm, self) / self.loss_scale
     if not self.cpu_offload:
@@ -107,7 +120,7 @@ def _step_zero12(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any)
 
 
 def _muon_zero3(upstream: Wrapper, self: Any) -> None:
-    if not self.use_muon:
+    if not self.use_muon or not _is_covered(self):
         return upstream(self)
     from deepspeed.runtime.utils import combine_grad_norm_groups
 
@@ -118,16 +131,12 @@ def _muon_zero3(upstream: Wrapper, self: Any) -> None:
     factor = _clip_factor(norm, self) / self.loss_scale
     for index in (index for index, is_muon in enumerate(self.sub_groups_using_muon) if is_muon):
         master = self.fp32_partitioned_groups_flat[index]
-        if self._swappable_optimizer_subgroup(index):
-            self._optimizer_states_and_gradient_swap_in(index)
-            _unscaled([master.grad], factor)
-            self._writeback_swap_state(index, write_opt_state=False, write_gradients=True)
-        elif self.offload_optimizer:
+        if self.offload_optimizer:
             _unscaled([master.grad], factor)
         else:
             self.averaged_gradients[index] = _unscaled(self.averaged_gradients[index], factor)
         momentum = self.optimizer.state.get(master, {}).get(MOMENTUM)
-        if momentum is not None and momentum.dtype == torch.float16 and not self._swappable_optimizer_subgroup(index):
+        if momentum is not None and momentum.dtype == torch.float16:
             momentum.data = momentum.data.float()
     dtypes = {name: getattr(self, name) for name in ("communication_data_type", "gradient_accumulation_dtype")}
     widened = {name: torch.float32 for name, dtype in dtypes.items() if dtype == torch.float16}
@@ -141,7 +150,7 @@ def _norms_zero3(upstream: Wrapper, self: Any) -> Any:
 
 
 def _unscale_zero3(upstream: Wrapper, self: Any, sub_group: int, *arguments: Any, **keywords: Any) -> None:
-    if not (self.use_muon and self.sub_groups_using_muon[sub_group]):
+    if not (self.use_muon and self.sub_groups_using_muon[sub_group] and _is_covered(self)):
         upstream(self, sub_group, *arguments, **keywords)
 
 
@@ -151,6 +160,8 @@ FIX = Fix(
     link="https://github.com/deepspeedai/DeepSpeed/issues/8439",
     remove_when="ZeRO takes its norm before it runs Muon.",
     wraps={
+        f"{ENGINE}._configure_optimizer": coverage.note_layout,
+        f"{ZERO12}.independent_gradient_partition_epilogue": _end_backward,
         f"{ZERO12}.get_flat_partition": _partition_without_muon,
         f"{ZERO12}.step": _step_zero12,
         f"{ZERO3}._apply_muon_to_accumulated_grads": _muon_zero3,
@@ -164,7 +175,6 @@ FIX = Fix(
         f"{ZERO12}._apply_muon_updates_cpu_offload",
         f"{ZERO12}._wait_for_offload_copies",
         f"{ZERO3}._muon_update_lacks_loss_scale",
-        f"{ZERO3}._writeback_swap_state",
         "deepspeed.runtime.utils:combine_grad_norm_groups",
     ),
 )

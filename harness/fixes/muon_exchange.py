@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,9 +39,8 @@ class Exchange:
 
     def run(
         self, directions: dict[int, torch.Tensor], orthogonalize: Callable[[torch.Tensor, str], torch.Tensor]
-    ) -> dict[int, torch.Tensor]:
-        """`directions` and the result are this rank's pieces, flat, by matrix."""
-        updates: dict[int, torch.Tensor] = {}
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """`directions` are this rank's pieces, flat, by matrix. Yields each one's update as soon as it is back."""
         for first in range(0, len(self.matrices), self.ranks):
             indices = range(first, first + self.ranks)  # rank r takes matrix first + r
             nothing = torch.zeros(0, dtype=torch.float32, device=self.device)
@@ -51,8 +50,7 @@ class Exchange:
             if any(holders):
                 received = self._orthogonalized(self.matrices[first + self.rank], holders, received, orthogonalize)
             returned = self._all_to_all(received, [len(piece) for piece in outgoing])
-            updates |= {index: update for index, update in zip(indices, returned, strict=True) if index in directions}
-        return updates
+            yield from ((index, update) for index, update in zip(indices, returned, strict=True) if index in directions)
 
     def _all_to_all(self, outgoing: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
         incoming = torch.empty(sum(sizes), dtype=torch.float32, device=self.device)

@@ -10,14 +10,22 @@ from typing import Any
 
 import torch
 
+from harness.fixes import coverage
 from harness.fixes.partitions import MOMENTUM
 from harness.fixes.patching import ENGINE, ZERO3, Fix, Wrapper, overridden
+
+
+def _is_covered(optimizer: Any) -> bool:
+    return coverage.covers("muon-momentum", coverage.unknown_around_muon(optimizer))
 
 
 def _adopt_loaded_momentum(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:
     result = upstream(engine, *arguments, **keywords)
     optimizer = engine.optimizer
-    for index, in_use in getattr(optimizer, "muon_momentum_buffer_partitioned_groups_flat", {}).items():
+    table = getattr(optimizer, "muon_momentum_buffer_partitioned_groups_flat", {})
+    if not table or not _is_covered(optimizer):
+        return result
+    for index, in_use in table.items():
         state = optimizer.optimizer.state[optimizer.fp32_partitioned_groups_flat[index]]
         if state.get(MOMENTUM, in_use) is not in_use:
             in_use.data = state[MOMENTUM].data.to(in_use.device)
@@ -28,7 +36,7 @@ def _adopt_loaded_momentum(upstream: Wrapper, engine: Any, *arguments: Any, **ke
 def _create_momentum(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> None:
     """An offloaded momentum is computed in the accumulation dtype. A narrower one rounds it, until a load widens it."""
     dtype = self.communication_data_type
-    if self.offload_optimizer:
+    if self.offload_optimizer and self.use_muon and _is_covered(self):
         dtype = torch.promote_types(dtype, self.gradient_accumulation_dtype)
     with overridden(self, communication_data_type=dtype):
         upstream(self, *arguments, **keywords)
@@ -38,5 +46,9 @@ FIX = Fix(
     name="muon-momentum",
     wrong="After a resume, ZeRO-3 steps from zeros if Muon's momentum is kept in memory, or rounds it differently.",
     remove_when="ZeRO-3's loaders update its table of momenta, and a new momentum has the dtype it is computed in.",
-    wraps={f"{ENGINE}.load_checkpoint": _adopt_loaded_momentum, f"{ZERO3}._create_momentum_buffer": _create_momentum},
+    wraps={
+        f"{ENGINE}._configure_optimizer": coverage.note_layout,
+        f"{ENGINE}.load_checkpoint": _adopt_loaded_momentum,
+        f"{ZERO3}._create_momentum_buffer": _create_momentum,
+    },
 )

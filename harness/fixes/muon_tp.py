@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from harness.errors import CheckpointError
-from harness.fixes import partitions
+from harness.fixes import coverage, partitions
 from harness.fixes.muon_exchange import Exchange, Matrix, Piece
-from harness.fixes.patching import BF16, ENGINE, ZERO3, ZERO12, Fix, Wrapper, overridden, warn
+from harness.fixes.patching import BF16, ENGINE, ZERO3, ZERO12, Fix, Wrapper, overridden
 
 _MUON = "deepspeed.runtime.zero.muon.original_muon"
 _MUON_OPTIMIZER = "deepspeed.runtime.zero.muon.muon_optimizer"
@@ -53,21 +53,31 @@ class _WholeMatrices:
             shape = shard_map.shape if shard_map else tuple(getattr(parameter, "ds_shape", parameter.shape))
             self.matrices.append(Matrix(shape, shard_map, method_of.get(parameter) or usual_method))
 
-    def orthogonalize(self, directions: dict[int, torch.Tensor]) -> None:
+    def exchanged(self, directions: dict[int, torch.Tensor]) -> Iterator[tuple[int, torch.Tensor]]:
         if self.exchange is None:
             tp_rank = partitions.tp_rank(self.engine)
             pieces = [Piece(index, tp_rank, held.start, held.size) for index, (_, _, held) in self.own.items()]
             # At ZeRO-0 every DP rank has everything, so each TP group can work alone.
             group = None if self.engine.zero_optimization() else self.engine.mpu.get_tensor_model_parallel_group()
             self.exchange = Exchange(self.matrices, pieces, group, self.engine.device)
-        self.updates = self.exchange.run(directions, _orthogonalize)
+        return self.exchange.run(directions, _orthogonalize)
 
-    def orthogonalize_master_gradients(self) -> None:
-        self.orthogonalize({index: held.of(master.tensor.grad) for index, (_, master, held) in self.own.items()})
-
-    def write_updates(self, only: int | None = None) -> None:
+    def orthogonalize_partitions(self, optimizer: Any) -> None:
+        """An update replaces its direction at once where it can, so that an offloaded share stays off the GPU."""
+        directions = {}
         for index, (number, master, held) in self.own.items():
-            if only in (None, number):
+            gradients = optimizer.averaged_gradients[number] if master.tensor.grad is None else [master.tensor.grad]
+            directions[index] = _within(gradients, held)
+        for index, update in self.exchanged(directions):
+            _, master, held = self.own[index]
+            if master.tensor.grad is None:
+                self.updates[index] = update
+            else:
+                held.of(master.tensor.grad).copy_(update)
+
+    def write_updates(self, partition: int) -> None:
+        for index, (number, master, held) in self.own.items():
+            if number == partition and index in self.updates:
                 held.of(master.tensor.grad).copy_(self.updates.pop(index))
 
 
@@ -82,11 +92,13 @@ def _orthogonalize(direction: torch.Tensor, ns_method: str) -> torch.Tensor:
     return original_muon.muon_update(direction, torch.zeros_like(direction), beta=0.0, ns_method=ns_method)
 
 
-def _muon_update(
-    upstream: Wrapper, gradient: torch.Tensor, momentum: torch.Tensor, beta: float = 0.95, **keywords: Any
-) -> torch.Tensor:
+def _muon_update(upstream: Wrapper, *arguments: Any, **keywords: Any) -> torch.Tensor:
     if not _direction_only.get() or keywords.get("num_heads") is not None:
-        return upstream(gradient, momentum, beta, **keywords)
+        return upstream(*arguments, **keywords)
+    return _direction(*arguments, **keywords)
+
+
+def _direction(gradient: torch.Tensor, momentum: torch.Tensor, beta: float, **_: Any) -> torch.Tensor:
     # An overflow must reach the loss scaler and must not stay in the momentum.
     momentum.copy_(momentum.lerp(gradient, 1 - beta).where(gradient.isfinite().all(), momentum))
     return gradient.lerp(momentum, beta)
@@ -108,25 +120,18 @@ def _without_newton_schulz(upstream: Wrapper, self: Any, *arguments: Any, **keyw
 
 def _configure(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> None:
     upstream(engine, *arguments, **keywords)
-    base = partitions.base_optimizer(engine.optimizer)
-    if engine.autotp_size() <= 1 or not any(group.get("use_muon") for group in getattr(base, "param_groups", [])):
+    if engine.autotp_size() <= 1 or not any(group.get("use_muon") for group in engine.basic_optimizer.param_groups):
         return
-    obstacle = partitions.unsupported_feature(engine)
+    unknown = coverage.unknown_layout(engine) or coverage.unknown_class(engine.basic_optimizer, coverage.MUON_OPTIMIZER)
+    if engine.zero_optimization():
+        unknown = unknown or coverage.unknown_around_muon(engine.optimizer)
     try:
-        if not obstacle:
-            vars(engine.optimizer if engine.zero_optimization() else base)[_STATE] = _WholeMatrices(engine)
+        if not unknown:
+            stepped = engine.optimizer if engine.zero_optimization() else engine.basic_optimizer
+            vars(stepped)[_STATE] = _WholeMatrices(engine)
     except CheckpointError as error:
-        obstacle = f"this model ({error})"
-    if obstacle:
-        warn("muon-tp", f"it does not cover {obstacle}, so each TP shard is still orthogonalised alone")
-
-
-def _exchange_all(whole: _WholeMatrices, optimizer: Any) -> None:
-    directions = {}
-    for index, (number, master, held) in whole.own.items():
-        gradients = [master.tensor.grad] if master.tensor.grad is not None else optimizer.averaged_gradients[number]
-        directions[index] = _within(gradients, held)
-    whole.orthogonalize(directions)
+        unknown = f"this model ({error})"
+    coverage.covers("muon-tp", unknown, "each TP shard is still orthogonalised alone")
 
 
 def _within(gradients: list[torch.Tensor], held: partitions.Fragment) -> torch.Tensor:
@@ -143,7 +148,7 @@ def _step_partition(upstream: Wrapper, self: Any, number: int, *arguments: Any, 
     """ZeRO steps one partition at a time. All are exchanged before the first, as TP ranks may cut them differently."""
     if whole := vars(self).get(_STATE):
         if number == 0:
-            _exchange_all(whole, self)
+            whole.orthogonalize_partitions(self)
         whole.write_updates(number)
     return upstream(self, number, *arguments, **keywords)
 
@@ -152,8 +157,7 @@ def _prepare_bf16(upstream: Wrapper, self: Any) -> None:
     with _directions_only(self):
         upstream(self)
     if whole := vars(self).get(_STATE):
-        whole.orthogonalize_master_gradients()
-        whole.write_updates()
+        whole.orthogonalize_partitions(self)
 
 
 def _step_zero0(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -171,12 +175,12 @@ def _step_zero0(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) 
             beta = self.param_groups[master.group]["momentum"]
             directions[index] = original_muon.muon_update(gradient, momentum, beta).reshape(-1)
             index_by_momentum[id(momentum)] = index
-    whole.orthogonalize(directions)
+    updates = dict(whole.exchanged(directions))
     per_shard = muon_optimizer.muon_update
 
     def finished(gradient: torch.Tensor, momentum: torch.Tensor, **keywords: Any) -> torch.Tensor:
         if id(momentum) in index_by_momentum:
-            return whole.updates.pop(index_by_momentum[id(momentum)])
+            return updates.pop(index_by_momentum[id(momentum)])
         return per_shard(gradient, momentum, **keywords) if gradient.numel() else gradient
 
     with overridden(muon_optimizer, muon_update=finished):

@@ -44,18 +44,6 @@ def base_optimizer(optimizer: Any) -> Any:
     )
 
 
-def unsupported_feature(engine: Any) -> str | None:
-    """What, if anything, keeps this engine's state somewhere that `masters` does not describe."""
-    features = {
-        "pipeline parallelism": engine.pipeline_parallelism,
-        "expert parallelism": engine.has_moe_layers,
-        "tensor parallelism other than AutoTP": engine.mp_world_size > 1 and engine.autotp_size() <= 1,
-        "NVMe offload": engine.zero_nvme_offload_optimizer()
-        or getattr(engine.zero_offload_param(), "device", None) == "nvme",
-    }
-    return next((feature for feature, is_used in features.items() if is_used), None)
-
-
 def local_size(parameter: Any) -> int:
     """Its elements on this TP rank, however ZeRO-3 has cut it."""
     return getattr(parameter, "ds_numel", None) or parameter.numel()
@@ -110,9 +98,9 @@ def _zero3(optimizer: Any, index: int) -> Master:
     master = Master(
         optimizer.fp32_partitioned_groups_flat[index], optimizer.sub_group_to_group_id[index], parameters, []
     )
-    rank, offset = torch.distributed.get_rank(optimizer.dp_process_group), 0
+    offset = 0
     for parameter in parameters:
-        length = parameter.partition_numel()
+        rank, length = torch.distributed.get_rank(parameter.ds_process_group), parameter.partition_numel()
         if (count := min(length, parameter.ds_numel - rank * length)) > 0:
             master.fragments.append(Fragment(parameter, rank * length, offset, count))
         offset += length

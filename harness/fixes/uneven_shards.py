@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from harness.errors import InputError
+from harness.fixes import coverage
 from harness.fixes.partitions import local_size
 from harness.fixes.patching import ENGINE, ZERO3, Fix, Wrapper
 
@@ -21,7 +22,8 @@ _MOST_SUB_GROUPS = "_roundtrip_most_sub_groups"
 
 def _refuse_empty_groups(upstream: Wrapper, engine: Any, optimizer: Any) -> Any:
     wrapper = upstream(engine, optimizer)
-    if wrapper is not None and engine.autotp_size() > 1:
+    is_concerned = wrapper is not None and engine.autotp_size() > 1
+    if is_concerned and coverage.covers("uneven-shards", coverage.unknown_parallelism(engine)):
         groups = [group["params"] for group in optimizer.param_groups]
         own = [not any(p.requires_grad and local_size(p) for p in group) for group in groups]
         by_tp_rank: list[Any] = [None] * engine.autotp_size()
@@ -37,11 +39,12 @@ def _refuse_empty_groups(upstream: Wrapper, engine: Any, optimizer: Any) -> Any:
 
 
 def _norms(upstream: Wrapper, self: Any) -> Any:
-    if self.model_parallel_group is None:
+    if self.model_parallel_group is None or not coverage.covers("uneven-shards", coverage.unknown_wrapper(self)):
         return upstream(self)
+    from deepspeed import get_accelerator
     from deepspeed.runtime.zero.utils import get_norm_dtype
 
-    device = self.fp16_groups[0][0].device
+    device = get_accelerator().current_device_name()
     if _MOST_SUB_GROUPS not in vars(self):
         count = torch.tensor(len(self.fp16_groups), device=device)
         dist.all_reduce(count, dist.ReduceOp.MAX, self.model_parallel_group)

@@ -11,30 +11,42 @@ from typing import Any
 import torch
 
 from harness.checkpoint.contents import STAMP
-from harness.fixes import partitions
+from harness.fixes import coverage, partitions
+from harness.fixes.agreement import failing_together
 from harness.fixes.patching import ENGINE, ZERO3, ZERO12, Fix, Wrapper, overridden, warn
 from harness.fixes.universal_loader import Loader
+from harness.fixes.universal_origin import unknown_origin
+
+_IS_LOADED = "_roundtrip_has_loaded_partitions"
 
 
-def _is_ours_to_load(engine: Any) -> bool:
-    has_optimizer = hasattr(engine.optimizer, "param_groups")
-    return engine.load_universal_checkpoint() and has_optimizer and not partitions.unsupported_feature(engine)
+def _is_ours_to_load(engine: Any, folder: Path) -> bool:
+    if not engine.load_universal_checkpoint():
+        return False
+    unknown = "an engine without an optimizer" if engine.basic_optimizer is None else coverage.unknown_layout(engine)
+    return coverage.covers("universal", unknown or unknown_origin(folder), "DeepSpeed's own loader is used")
+
+
+def _is_ours_to_stamp(engine: Any) -> bool:
+    if engine.basic_optimizer is None:
+        return False
+    return coverage.covers("universal", coverage.unknown_layout(engine), "DeepSpeed's own saver and loader are used")
 
 
 def _load_model_file(upstream: Wrapper, engine: Any, load_dir: str, tag: str, **keywords: Any) -> Any:
-    if not _is_ours_to_load(engine):
-        if engine.load_universal_checkpoint() and (feature := partitions.unsupported_feature(engine)):
-            warn("universal", f"it does not cover {feature}, so DeepSpeed's own loader is used")
+    is_ours = vars(engine)[_IS_LOADED] = _is_ours_to_load(engine, Path(load_dir, str(tag)))
+    if not is_ours:
         path, client_state = upstream(engine, load_dir, tag, **keywords)
         return path, client_state and _without(client_state, STAMP)
     resumes = not keywords.get("load_module_only", False)
-    loader = Loader(
-        engine,
-        Path(load_dir, str(tag)),
-        strict=keywords.get("load_module_strict", True),
-        optimizer_states=resumes and keywords.get("load_optimizer_states", True),
-        scheduler_states=resumes and keywords.get("load_lr_scheduler_states", True),
-    )
+    with failing_together():
+        loader = Loader(
+            engine,
+            Path(load_dir, str(tag)),
+            strict=keywords.get("load_module_strict", True),
+            optimizer_states=resumes and keywords.get("load_optimizer_states", True),
+            scheduler_states=resumes and keywords.get("load_lr_scheduler_states", True),
+        )
     _warn_of_later_save(Path(load_dir), str(tag), loader.checkpoint.header["global_steps"])
     # Upstream restores the counters, the scheduler and the client's state. It would look for the model files under
     # the names of its own stage, and the stock converter keeps those of the stage that saved.
@@ -42,9 +54,10 @@ def _load_model_file(upstream: Wrapper, engine: Any, load_dir: str, tag: str, **
     # It also looks up a buffer that two modules share under both names, and has only the first.
     distinct = dict(engine.module.named_buffers())
     buffers = [name for name in engine._get_buffer_names() if name in distinct]
-    with overridden(engine, _get_all_ckpt_names=lambda *_: files, _get_buffer_names=lambda: buffers):
-        path, client_state = upstream(engine, load_dir, tag, **keywords | {"load_optimizer_states": False})
-    loader.load()
+    with failing_together():
+        with overridden(engine, _get_all_ckpt_names=lambda *_: files, _get_buffer_names=lambda: buffers):
+            path, client_state = upstream(engine, load_dir, tag, **keywords | {"load_optimizer_states": False})
+        loader.load()
     return path, _without(client_state, "optimizer", STAMP)
 
 
@@ -64,7 +77,7 @@ def _warn_of_later_save(folder: Path, tag: str, step: int) -> None:
 
 
 def _load_partitions(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:
-    return True if _is_ours_to_load(engine) else upstream(engine, *arguments, **keywords)
+    return True if vars(engine).pop(_IS_LOADED, False) else upstream(engine, *arguments, **keywords)
 
 
 def _find_model_files(upstream: Wrapper, engine: Any, folder: str, tag: str) -> list[str]:
@@ -77,7 +90,7 @@ def _save_model_file(
 ) -> Any:
     """At ZeRO-0 the optimizer's state is saved by number. This adds the names."""
     client_state = dict(client_state or {})
-    if not engine.zero_optimization() and hasattr(engine.optimizer, "param_groups"):
+    if not engine.zero_optimization() and _is_ours_to_stamp(engine):
         names = {parameter: name for name, parameter in engine.module.named_parameters()}
         groups: list[list[str | None]] = [[] for _ in engine.optimizer.param_groups]
         for master in partitions.masters(engine.optimizer):
@@ -89,6 +102,8 @@ def _save_model_file(
 
 def _save_shard(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:
     """A shard does not say which step or rank it is from. With that added, the converter can refuse a stray one."""
+    if not _is_ours_to_stamp(engine):
+        return upstream(engine, *arguments, **keywords)
     optimizer = engine.optimizer
     stamp = {"global_steps": engine.global_steps, "dp_rank": torch.distributed.get_rank(optimizer.dp_process_group)}
     state_dict = optimizer.state_dict
@@ -113,6 +128,7 @@ FIX = Fix(
     uses=(
         f"{ZERO12}._is_muon_group",
         f"{ZERO12}.update_lp_params",
+        f"{ZERO12}._wait_for_offload_copies",
         f"{ZERO3}._reassign_or_swap_out_partitioned_parameters",
         "deepspeed.checkpoint.affine:ParamAffineMap",
     ),

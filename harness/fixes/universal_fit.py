@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from harness.checkpoint import pickles
 from harness.checkpoint.contents import Checkpoint, Scalar
+from harness.checkpoint.universal import GLOBAL_FILE
 from harness.errors import CheckpointError
-from harness.fixes import partitions
+from harness.fixes import frozen_weights, partitions
 from harness.fixes.partitions import Master
 from harness.fixes.patching import warn
-from harness.state.snapshot import OWN_STATES, plain
+from harness.state.snapshot import FROZEN, MASTER, OWN_STATES, plain
 
 _ADDED_LATER = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "step"}  # by schedulers and kernels
 _NOT_STRICT = "To load the rest, pass load_module_strict=False"
@@ -25,14 +28,24 @@ class Fit:
         self.names = {parameter: name for name, parameter in engine.module.named_parameters()}
         self.trained = {parameter for master in masters for parameter in master.parameters}
         self.states = checkpoint.state_names()
+        self.left_frozen: dict[str, str] = {}  # why each frozen weight that cannot be loaded keeps its values
+
+    def weights(self, name: str) -> torch.Tensor:
+        return self.checkpoint.read((name, FROZEN if FROZEN in self.states[name] else MASTER))
 
     def check_weights(self, strict: bool) -> None:
         shapes = self.checkpoint.shapes
         for parameter, name in self.names.items():
             shard_map = partitions.shard_map(name, parameter)
             shape = list(shard_map.shape if shard_map else getattr(parameter, "ds_shape", parameter.shape))
-            if name in shapes and list(shapes[name]) != shape:
-                raise self._misfit(f"{name} has the shape {list(shapes[name])} there, and {shape} in the model")
+            is_frozen = parameter not in self.trained and partitions.local_size(parameter)
+            if is_frozen and (reason := self._unloadable(parameter, name)):
+                self.left_frozen[name] = reason
+            elif name in shapes and list(shapes[name]) != shape:
+                difference = f"has the shape {list(shapes[name])} there, and {shape} in the model"
+                if strict or not is_frozen:
+                    raise self._misfit(f"{name} {difference}" + (f". {_NOT_STRICT}" if is_frozen else ""))
+                self.left_frozen[name] = "has another shape for"
             if strict and name not in shapes and parameter in self.trained and 0 not in shape:
                 raise self._misfit(f"it has no weights for {name}. {_NOT_STRICT}")
         live = {name for name, _ in self.engine.module.named_parameters(remove_duplicate=False)}
@@ -42,9 +55,20 @@ class Fit:
         if strict and (apart := [name for members in self.checkpoint.members for name in members if name in aliases]):
             raise self._misfit(f"{apart[0]} was trained on its own, and is now tied to another. {_NOT_STRICT}")
 
+    def check_files(self, master: Master) -> None:
+        """Opens each weight that this rank will copy, since its file may hold something else."""
+        for name in (self.names[fragment.parameter] for fragment in master.fragments):
+            if name in self.checkpoint.shapes:
+                self.weights(name)
+
     def saved_groups(self) -> dict[int, dict[str, Any]]:
         """Each live group's saved options."""
-        groups = {live: self.checkpoint.groups[saved] for live, saved in self._matched_groups().items()}
+        all_saved = self.checkpoint.groups
+        if any(pickles.holds_foreign(value) for options in all_saved for value in options.values()):
+            # These are the user's objects, which DeepSpeed's own loader unpickles in the same way.
+            content = torch.load(self.checkpoint.folder / GLOBAL_FILE, map_location="cpu", weights_only=False)
+            all_saved = [{k: v for k, v in options.items() if k != "params"} for options in content["param_groups"]]
+        groups = {live: all_saved[saved] for live, saved in self._matched_groups().items()}
         live_groups = partitions.base_optimizer(self.engine.optimizer).param_groups
         for index, options in groups.items():
             if bool(options.get("use_muon")) != bool(live_groups[index].get("use_muon")):
@@ -53,7 +77,7 @@ class Fit:
             numbers = {name for name, value in live_groups[index].items() if type(value) in (int, float, tuple)}
             if new := sorted(numbers - set(options) - _ADDED_LATER):
                 warn("universal", f"group {index} was saved without {new[0]!r}, so probably by another optimizer")
-        return {index: {k: v for k, v in o.items() if not pickles.holds_foreign(v)} for index, o in groups.items()}
+        return groups
 
     def check_scheduler(self) -> None:
         """torch's schedulers keep each group's rate by its position, and would hand it to another group."""
@@ -78,12 +102,26 @@ class Fit:
             )
         states = {key: self._scalar(first, key) for key in self.states[first] if key not in OWN_STATES}
         for key, scalar in states.items():
-            for other in others if scalar else []:
+            for other in others:
                 if plain(self._scalar(other, key)) != plain(scalar):
                     raise self._misfit(
                         f"{key!r} differs between {first} and {other}, and ZeRO keeps one for both. {_WEIGHTS_ALONE}"
                     )
         return states
+
+    def _unloadable(self, parameter: Any, name: str) -> str | None:
+        if name not in self.states:
+            return "has no weights for"
+        saved = self.weights(name)
+        is_quantised = hasattr(getattr(parameter, "ds_tensor", None), "ds_quant_scale")
+        are_numbers = saved.is_floating_point() and parameter.is_floating_point()
+        if (
+            is_quantised
+            or not frozen_weights.is_plain(parameter)
+            or not (are_numbers or saved.dtype == parameter.dtype)
+        ):
+            return "may not encode its weights as the model does for"
+        return None
 
     def _scalar(self, name: str, key: str) -> Scalar | None:
         value = self.checkpoint.entries[name, key]()

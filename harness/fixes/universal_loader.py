@@ -11,12 +11,12 @@ import torch
 from harness.checkpoint import integrity
 from harness.checkpoint.contents import Scalar
 from harness.checkpoint.reading import open_checkpoint
-from harness.errors import CheckpointError
-from harness.fixes import partitions
+from harness.fixes import frozen_weights, kernels, partitions
+from harness.fixes.adagrad_rebuild import fresh_state
 from harness.fixes.partitions import MOMENTUM, Fragment, Master
 from harness.fixes.patching import warn
 from harness.fixes.universal_fit import Fit
-from harness.state.snapshot import BUFFER, FROZEN, MASTER, SCALER_FIELDS
+from harness.state.snapshot import BUFFER, MASTER, SCALER_FIELDS
 
 
 def _fill(flat: torch.Tensor, fragment: Fragment, shard: torch.Tensor) -> None:
@@ -27,25 +27,30 @@ class Loader:
     def __init__(
         self, engine: Any, folder: Path, *, strict: bool, optimizer_states: bool, scheduler_states: bool
     ) -> None:
-        """Refuses a checkpoint that does not fit, before anything is changed."""
+        """Refuses a checkpoint that does not fit, before anything is changed. Ranks may disagree about that."""
         self.engine, self.folder, self.optimizer_states = engine, folder, optimizer_states
         self.checkpoint = open_checkpoint(folder)
-        self._verify_files()
+        for file in self.checkpoint.files[torch.distributed.get_rank() :: torch.distributed.get_world_size()]:
+            integrity.verify(file)
         self.base = partitions.base_optimizer(engine.optimizer)
         self.masters = [
             master
             for master in partitions.masters(engine.optimizer)
             if any(p.requires_grad and partitions.local_size(p) for p in master.parameters)
         ]
-        fit = Fit(engine, self.checkpoint, self.masters)
-        self.names, self.states, self.trained = fit.names, fit.states, fit.trained
+        fit = self.fit = Fit(engine, self.checkpoint, self.masters)
+        self.names = fit.names
         fit.check_weights(strict)
+        for master in self.masters:
+            fit.check_files(master)
         self.groups = fit.saved_groups() if optimizer_states else {}
         self.shared_states = [fit.shared_states(master) if optimizer_states else {} for master in self.masters]
         if optimizer_states and scheduler_states:
             fit.check_scheduler()
 
     def load(self) -> None:
+        if hasattr(self.engine.optimizer, "_wait_for_offload_copies"):
+            self.engine.optimizer._wait_for_offload_copies()
         with torch.no_grad():
             for master, states in zip(self.masters, self.shared_states, strict=True):
                 for fragment in master.fragments:
@@ -58,7 +63,8 @@ class Loader:
             self._load_extra_states()
         if self.optimizer_states:
             for index, options in self.groups.items():
-                self.base.param_groups[index].update(copy.deepcopy(options))
+                live = self.base.param_groups[index]
+                live.update(kernels.resumed_options("universal", self.base, live, copy.deepcopy(options)))
             self._load_loss_scale()
             for relink in ("_relink_hp_params_optimizer_state", "_move_state_to_backup_optimizer"):
                 getattr(self.engine.optimizer, relink, lambda: None)()
@@ -68,10 +74,7 @@ class Loader:
         return shard_map.split(whole, partitions.tp_rank(self.engine), state) if shard_map else whole.reshape(-1)
 
     def _weights(self, parameter: Any) -> torch.Tensor:
-        name = self.names[parameter]
-        return self._shard(
-            parameter, MASTER, self.checkpoint.read((name, FROZEN if FROZEN in self.states[name] else MASTER))
-        )
+        return self._shard(parameter, MASTER, self.fit.weights(self.names[parameter]))
 
     def _saved_state(self, parameter: Any, key: str) -> torch.Tensor:
         return self._shard(parameter, key, self.checkpoint.read((self.names[parameter], key)))
@@ -80,35 +83,23 @@ class Loader:
         """Every tensor is a copy: the saved ones are mapped to files that a later conversion may replace."""
         live = self.base.state[master.tensor]
         live.clear()
+        group, saved_group = self.base.param_groups[master.group], self.groups[master.group]
+        if not states and type(self.base) is torch.optim.Adagrad:
+            live.update(fresh_state(self.base, group, master.tensor))
+        if "exp_avg" in states and "step" in saved_group and kernels.counts_in_states(self.base):
+            states = {"step": Scalar(saved_group["step"])} | states
         for key, scalar in states.items():
             if scalar is not None:
-                live[key] = self._scalar(scalar.value, master)
+                live[key] = kernels.resumed_scalar(self.base, group, key, scalar.value, master.tensor.device)
             elif key == MOMENTUM and master.whole_momenta:
                 if matrices := [self._saved_state(held.parameter, key).float() for held in master.fragments]:
                     live[key] = torch.cat(matrices).to(master.tensor.device)
             else:
                 # DeepSpeed's CPU Adam may keep fp32 moments beside bf16 weights.
-                dtype = torch.float32 if getattr(self._stepper, "fp32_optimizer_states", False) else None
+                dtype = torch.float32 if getattr(kernels.stepper(self.base), "fp32_optimizer_states", False) else None
                 live[key] = torch.zeros_like(master.tensor, dtype=dtype, requires_grad=False)
                 for fragment in master.fragments:
                     _fill(live[key], fragment, self._saved_state(fragment.parameter, key))
-
-    @property
-    def _stepper(self) -> Any:
-        return getattr(self.base, "aux_optimizer", None) or self.base
-
-    def _scalar(self, value: Any, master: Master) -> Any:
-        # DeepSpeed's kernels count in ints and torch's optimizers in tensors, and a run may move between the two.
-        stepper = type(self._stepper).__module__
-        if stepper.startswith("torch.optim") and isinstance(value, int):
-            value = torch.tensor(float(value))
-        if not isinstance(value, torch.Tensor):
-            return value
-        if stepper.startswith("deepspeed."):
-            return int(value)
-        options = self.groups[master.group]
-        on_device = options.get("fused") or options.get("capturable")
-        return value.to(master.tensor.device if on_device else "cpu", copy=True)  # a copy each: a step adds in place
 
     def _refresh_working_weights(self) -> None:
         """Upstream does this itself for ZeRO-1 and 2."""
@@ -122,21 +113,14 @@ class Loader:
                     fragment.parameter.copy_(fragment.of(master.tensor.data).view_as(fragment.parameter))
 
     def _load_frozen_and_buffers(self) -> None:
-        absent = []
+        left = self.fit.left_frozen
         for parameter, name in self.names.items():
-            if parameter in self.trained or not partitions.local_size(parameter):
-                continue
-            if name not in self.states:
-                absent.append(name)
-            elif hasattr(parameter, "ds_tensor"):
-                part = parameter.ds_tensor.data
-                start = torch.distributed.get_rank(self.engine.optimizer.dp_process_group) * len(part)
-                values = self._weights(parameter)[start : start + len(part)]
-                part[: len(values)].copy_(values)
-            else:
-                parameter.copy_(self._weights(parameter).view_as(parameter))
-        if absent:
-            warn("universal", f"{self.folder} has no weights for the frozen {', '.join(absent[:5])}")
+            if parameter not in self.fit.trained and partitions.local_size(parameter) and name not in left:
+                frozen_weights.load(parameter, self._weights(parameter))
+        for reason in dict.fromkeys(left.values()):
+            names = [name for name in left if left[name] == reason]
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            warn("universal", f"{self.folder} {reason} the frozen {', '.join(names[:5])}{more}, left as it was built")
         if not hasattr(self.engine, "_load_universal_checkpoint_buffers"):  # as upstream does from 0.20.3 on
             for name, buffer in self.engine.module.named_buffers():
                 if (name, BUFFER) in self.checkpoint.entries:
@@ -156,23 +140,15 @@ class Loader:
             for key in (key for key in modules if key in saved):
                 modules[key].set_extra_state(copy.deepcopy(saved[key]))
 
-    def _verify_files(self) -> None:
-        """Each rank checks its share of the CRCs, and all of them raise."""
-        rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        complaint = None
-        try:
-            for file in self.checkpoint.files[rank::ranks]:
-                integrity.verify(file)
-        except CheckpointError as error:
-            complaint = str(error)
-        complaints: list[str | None] = [None] * ranks
-        torch.distributed.all_gather_object(complaints, complaint)
-        if first := next(filter(None, complaints), None):
-            raise CheckpointError(first)
-
     def _load_loss_scale(self) -> None:
         """What a dynamic scaler has learnt. Its settings, a static scale and the clip stay as the config gives them."""
         optimizer, saved = self.engine.optimizer, self.checkpoint.loss_scaler
+        clip = self.engine.gradient_clipping()
+        if self.engine.zero_optimization_stage() in (1, 2) and self.checkpoint.clip not in (None, clip):
+            warn(
+                "universal",
+                f"the config's clip of {clip} is used, where DeepSpeed takes the saved {self.checkpoint.clip}",
+            )
         live = getattr(optimizer, "loss_scaler", None) or getattr(optimizer, "loss_scale_config", None)
         if getattr(saved, "dynamic", False) and (
             getattr(live, "dynamic", False) or getattr(live, "dynamic_loss_scale", False)

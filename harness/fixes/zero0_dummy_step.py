@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from harness.fixes.adagrad_rebuild import drop_orphaned_state
+import torch
+
+from harness.fixes import coverage
+from harness.fixes.adagrad_rebuild import move_state_to_masters
 from harness.fixes.patching import FUSED, UNFUSED, Fix, Wrapper
 
 
 def _leave_to_the_first_step(upstream: Wrapper, self: Any) -> None:
-    """An optimizer allocates its state when it first steps, as it does under ZeRO."""
-    drop_orphaned_state(self.optimizer)
+    """An optimizer allocates its state when it first steps, as it does under ZeRO. Adagrad may not."""
+    if not coverage.covers("zero0-dummy-step", coverage.unknown_wrapper(self)):
+        upstream(self)
+    elif type(self.optimizer) is torch.optim.Adagrad:
+        move_state_to_masters(self.optimizer)
 
 
 FIX = Fix(

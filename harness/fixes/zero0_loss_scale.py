@@ -6,12 +6,18 @@ from typing import Any
 
 import torch
 
+from harness.fixes import coverage
 from harness.fixes.patching import ENGINE, UNFUSED, Fix, Wrapper
 
 
 def _backward(upstream: Wrapper, engine: Any, loss: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
     scaling = getattr(engine.optimizer, "loss_scale_config", None)  # only the wrappers of ZeRO-0 have one
     if scaling is None or not scaling.use_grad_scaling or not getattr(loss, "requires_grad", False):
+        return upstream(engine, loss, *arguments, **keywords)
+    unknown = coverage.unknown_engine(engine)
+    if not unknown and engine.optimizer.custom_loss_scaler:  # the step does not divide by that one
+        unknown = "a loss scale that the script overrides"
+    if not coverage.covers("zero0-loss-scale", unknown):
         return upstream(engine, loss, *arguments, **keywords)
     scale = engine.optimizer.loss_scale
     # Only the gradient is scaled: upstream reports the value to its monitors.

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from harness.fixes import coverage
 from harness.fixes.patching import ENGINE, Fix, Wrapper
 
 
@@ -14,6 +15,8 @@ def _clip(upstream: Wrapper, engine: Any) -> Any:
     scalars = [
         parameter.grad for parameter in engine.module.parameters() if parameter.grad is not None and not parameter.ndim
     ]
+    if not scalars or not coverage.covers("zero0-scalar-clip", coverage.unknown_engine(engine)):
+        return upstream(engine)
     for gradient in scalars:
         gradient.data = gradient.data.view(1)
     try:

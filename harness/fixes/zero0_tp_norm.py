@@ -7,14 +7,19 @@ from __future__ import annotations
 
 from typing import Any
 
+from harness.fixes import coverage
 from harness.fixes.patching import UNFUSED, Fix, Wrapper
 
 
 def _step(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
-    for group in self.fp16_groups:
-        for parameter in group:
-            if parameter.grad is not None and getattr(parameter, "tensor_model_parallel", False):
-                parameter.grad.tensor_model_parallel = True
+    shards = [p for group in self.fp16_groups for p in group if getattr(p, "tensor_model_parallel", False)]
+    engine = self.overflow_checker.deepspeed
+    if shards and engine is not None and engine.mp_world_size > 1:
+        unknown = coverage.unknown_wrapper(self) or coverage.unknown_parallelism(engine)
+        if coverage.covers("zero0-tp-norm", unknown):
+            for parameter in shards:
+                if parameter.grad is not None:
+                    parameter.grad.tensor_model_parallel = True
     return upstream(self, *arguments, **keywords)
 
 

@@ -1,0 +1,28 @@
+"""An error that one rank meets is raised on all of them, so that none waits for ever in the next collective."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from harness.errors import CheckpointError
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Every rank must enter the block, and the block must not communicate."""
+    try:
+        yield
+    except Exception as error:
+        _first_complaint(str(error) if isinstance(error, CheckpointError) else f"rank {dist.get_rank()}: {error!r}")
+        raise
+    if complaint := _first_complaint(None):
+        raise CheckpointError(complaint)
+
+
+def _first_complaint(own: str | None) -> str | None:
+    complaints: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(complaints, own)
+    return next(filter(None, complaints), None)

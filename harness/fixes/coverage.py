@@ -1,0 +1,93 @@
+"""The classes and features that the fixes know. On anything else a fix leaves upstream's code in place, and warns.
+
+Classes are matched exactly: a subclass inherits the methods that a fix wraps, but may keep its state elsewhere, as
+SuperOffload does in a worker process. Each answer is the same on every rank.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from harness.fixes.patching import BF16, ENGINE, FUSED, UNFUSED, ZERO3, ZERO12, Wrapper, find, warn
+
+MUON_OPTIMIZER = "deepspeed.runtime.zero.muon.muon_optimizer:MuonWithAuxAdam"
+_PIPELINE_ENGINE = "deepspeed.runtime.pipe.engine:PipelineEngine"
+_UNKNOWN_LAYOUT = "_roundtrip_unknown_layout"
+_warned: set[tuple[str, str]] = set()
+
+
+def covers(fix: str, unknown: str | None, outcome: str = "DeepSpeed's own code is used") -> bool:
+    """Ask only where the fix would otherwise act, so that a run which it does not concern hears nothing."""
+    if unknown and (fix, unknown) not in _warned:
+        _warned.add((fix, unknown))
+        warn(fix, f"it does not cover {unknown}, so {outcome}")
+    return not unknown
+
+
+@functools.cache
+def _class(target: str) -> type:
+    return getattr(*find(target))
+
+
+def unknown_class(instance: Any, *known: str) -> str | None:
+    if any(type(instance) is _class(target) for target in known):
+        return None
+    return f"the class {type(instance).__module__}.{type(instance).__qualname__}"
+
+
+def unknown_wrapper(optimizer: Any) -> str | None:
+    """`optimizer` is DeepSpeed's wrapper around the optimizer that steps."""
+    if getattr(optimizer, "zenflow", False):  # at ZeRO-3 it has no class of its own
+        return "ZenFlow"
+    if getattr(optimizer, "swap_optimizer", False) or getattr(optimizer, "params_in_nvme_and_cpu", False):
+        return "NVMe offload"
+    return unknown_class(optimizer, ZERO12, ZERO3, BF16, FUSED, UNFUSED)
+
+
+def unknown_engine(engine: Any) -> str | None:
+    """For a fix that does not depend on where the parameters lie."""
+    if engine.optimizer is not engine.basic_optimizer and (unknown := unknown_wrapper(engine.optimizer)):
+        return unknown
+    return unknown_class(engine, ENGINE, _PIPELINE_ENGINE)
+
+
+def unknown_parallelism(engine: Any) -> str | None:
+    if engine.pipeline_parallelism:
+        return "pipeline parallelism"
+    if engine.has_moe_layers:
+        return "expert parallelism"
+    if engine.mp_world_size > 1 and engine.autotp_size() <= 1:
+        return "model parallelism other than AutoTP"
+    return unknown_class(engine, ENGINE)
+
+
+def unknown_layout(engine: Any) -> str | None:
+    """What, if anything, keeps this engine's state somewhere that `partitions.masters` does not describe."""
+    if unknown := unknown_parallelism(engine) or unknown_engine(engine):
+        return unknown
+    if engine.zero_quantized_weights() or engine.zero_quantized_nontrainable_weights():
+        return "quantised weights"
+    if getattr(engine, "optimized_linear_lora_enabled", False):  # each rank may hold another part of a frozen weight
+        return "OptimizedLinear"
+    if engine._config.compile_config.deepcompile:
+        return "DeepCompile"
+    return None
+
+
+def note_layout(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> None:
+    """Wraps `_configure_optimizer`. ZeRO's optimizers do not know their engine, so they are told of its layout."""
+    upstream(engine, *arguments, **keywords)
+    if engine.zero_optimization():
+        vars(engine.optimizer)[_UNKNOWN_LAYOUT] = unknown_layout(engine)
+
+
+def unknown_around_muon(optimizer: Any) -> str | None:
+    """`optimizer` is one of ZeRO's, and has Muon's parameters."""
+    if getattr(optimizer, "torch_autocast_gradscaler", None):
+        return "torch_autocast in fp16"
+    return (
+        unknown_wrapper(optimizer)
+        or vars(optimizer).get(_UNKNOWN_LAYOUT)
+        or unknown_class(optimizer.optimizer, MUON_OPTIMIZER)
+    )

@@ -1,0 +1,47 @@
+"""Recognises a universal checkpoint that another converter made from a run whose layout the fix does not know."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch.distributed as dist
+
+from harness.checkpoint import pickles
+from harness.checkpoint.contents import STAMP
+from harness.checkpoint.model_file import read_model_file
+from harness.checkpoint.reading import open_checkpoint
+from harness.checkpoint.universal import GLOBAL_FILE
+from harness.errors import CheckpointError
+from harness.fixes.agreement import failing_together
+from harness.scenario.settings import setting
+
+
+def unknown_origin(folder: Path) -> str | None:
+    """Rank 0's answer, on every rank: with node-local storage each node has a folder of its own."""
+    answer: list[str | None] = [None]
+    with failing_together():
+        if dist.get_rank() == 0:
+            answer = [_origin(folder)]
+    dist.broadcast_object_list(answer, src=0)
+    return answer[0]
+
+
+def _origin(folder: Path) -> str | None:
+    models = sorted(folder.glob("*mp_rank_*_model_states.pt"))
+    if not models or not (folder / GLOBAL_FILE).is_file():
+        return None  # the loader says what is missing
+    stamp = pickles.load(folder / GLOBAL_FILE).get(STAMP, {})
+    if "format" in stamp:
+        return None
+    try:
+        # Any other stamp is a shard's, which the stock converter has copied along with the rest.
+        header = open_checkpoint(folder).header if stamp else read_model_file(models[0])
+    except CheckpointError as error:  # of pipelines or experts, or written by a script
+        return f"this checkpoint ({error})"
+    if setting(header, "ds_config.tensor_parallel.autotp_size", 0) > 1:
+        return None
+    if header["mp_world_size"] > 1:
+        return "a checkpoint of model parallelism other than AutoTP"
+    if setting(header, "universal_checkpoint_info.vocabulary_parameter_patterns"):
+        return "a checkpoint whose vocabulary's padding was cut off"
+    return None
