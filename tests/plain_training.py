@@ -1,15 +1,18 @@
 """What the tests of the fixes share: a small DeepSpeed training loop that knows nothing of the harness, and a way to
 run a function on real ranks."""
 
+import contextlib
 import copy
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from harness.launch.jobs import Job
+from harness.scenario.cases import case_of
 
 ROWS = 24
 PEAKS = [0.02, 1e-5]
@@ -90,15 +93,50 @@ def use_fp32_newton_schulz():
     original_muon.ns_compute_dtype = lambda *_: torch.float32
 
 
+def compiled_adams():
+    """A case that needs both of DeepSpeed's Adams. `session.prepare` compiles them."""
+    offloaded = {"zero": 2, "dp": 1, "deepspeed": {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}}
+    return case_of({"kernels": "native", "optimizer": {"type": "adamw"}, "phases": [{"zero": 2, "dp": 1}, offloaded]})
+
+
+def import_compiled_adams():
+    from harness.engine import ops
+
+    ops.import_built(compiled_adams()[0].scenario)
+
+
+def convert_with_stock(source, destination):
+    from deepspeed.checkpoint import ds_to_universal
+
+    sys.argv[1:] = ["--input_folder", str(source), "--output_folder", str(destination), "--inject_missing_state"]
+    sys.argv += ["--num_extract_workers", "1", "--num_merge_workers", "1"]
+    ds_to_universal.main(ds_to_universal.parse_arguments())
+
+
+@contextlib.contextmanager
+def warnings_of_fixes():
+    """Yields a list, which has their texts once the block is over."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield texts
+    texts += [str(warning.message) for warning in caught if str(warning.message).startswith("optim-roundtrip")]
+
+
 def on_ranks(session, function, *arguments, ranks=2, preload=(), **keywords):
     """Calls a test module's function in fresh processes that have joined one group. Returns rank 0's result."""
+    outcome, folder = try_on_ranks(session, function, *arguments, ranks=ranks, preload=preload, **keywords)
+    assert outcome.crash is None, "\n".join([str(outcome.crash), *map(Path.read_text, folder.glob("*.traceback"))])
+    return outcome.value
+
+
+def try_on_ranks(session, function, *arguments, ranks=2, preload=(), seconds=600, **keywords):
+    """Returns the outcome, which may be a crash, and the folder of the ranks' logs."""
     folder = Path(tempfile.mkdtemp(dir=session.work))
     call = {"module": function.__module__, "name": function.__name__, "arguments": arguments, "keywords": keywords}
     call |= {"ranks": ranks, "store": folder / "store"}
-    job = Job("test", f"{__name__}:_rank", call, folder, 600, ranks, preload=(function.__module__, *preload))
-    outcome = session.launcher.run(job)
-    assert outcome.crash is None, "\n".join([str(outcome.crash), *map(Path.read_text, folder.glob("*.traceback"))])
-    return outcome.value
+    job = Job("test", f"{__name__}:_rank", call, folder, seconds, ranks, preload=(function.__module__, *preload))
+    return session.launcher.run(job), folder
 
 
 def _rank(rank, module, name, arguments, keywords, ranks, store):

@@ -1,12 +1,11 @@
 """The universal loader, as a plain training script uses it."""
 
 import shutil
-import sys
 import warnings
 
 import pytest
 import torch
-from plain_training import ADAMW, Model, config, initialize, on_ranks, train, weights
+from plain_training import ADAMW, Model, config, convert_with_stock, initialize, on_ranks, train, weights
 from torch import nn
 
 import harness.fixes
@@ -59,14 +58,6 @@ def test_the_weights_load_alone(session, saved, stage, keywords, step):
         assert torch.equal(state[name, "fp32"], saved[1][name, "fp32"])
         assert torch.equal(state[name, "working"], saved[1][name, "working"])
     assert not any(value.any() for key, value in state.values.items() if key[1] in ("exp_avg", "momentum_buffer"))
-
-
-def convert_with_stock(source, destination):
-    from deepspeed.checkpoint import ds_to_universal
-
-    sys.argv[1:] = ["--input_folder", str(source), "--output_folder", str(destination), "--inject_missing_state"]
-    sys.argv += ["--num_extract_workers", "1", "--num_merge_workers", "1"]
-    ds_to_universal.main(ds_to_universal.parse_arguments())
 
 
 @pytest.mark.parametrize("source", [2, 3])
