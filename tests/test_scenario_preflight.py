@@ -6,7 +6,7 @@ from harness.errors import ScenarioError
 from harness.scenario.cases import load_cases
 
 OWN = """
-import torch
+import torch, types
 
 class Net(torch.nn.Module):
     def __init__(self, reduce=torch.mean):
@@ -16,6 +16,12 @@ class Net(torch.nn.Module):
     def forward(self, inputs):
         return self.reduce(self.head(inputs))
 
+class Boxed(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["moments"] = types.SimpleNamespace(first=weight.grad)
+
+def vast(): return torch.nn.Linear(10**6, 10**7, device="meta")
 def build(): return Net()
 def no_loss(): return Net(torch.abs)
 def no_module(): return 3
@@ -47,12 +53,16 @@ CUSTOM = {
     "glob": (GOOD + "  frozen: head.wieght\n", 7, "did you mean 'head.weight'?"),
     "beta": (GOOD.replace("adamw", "adamw, betas: [1.5, 0.9]"), 1, "Invalid beta"),
     "own-optimizer": (GOOD.replace("adamw", "'own:Lion'"), 1, "has no attribute 'Lion'"),
+    "object-state": (GOOD.replace("adamw", "'own:Boxed'"), 1, "keeps its state 'moments' in a SimpleNamespace"),
+    "vast-model": (GOOD.replace(":build", ":vast"), 3, "with 10,000,000,000,000 parameters"),
+    "vast-batch": (GOOD + "batch: 2000000000\n", 7, "2,000,000,000 rows and 2 ranks this needs at least"),
     "schedule": (GOOD + "scheduler: {type: OneCycleLR, max_lr: 0.1}\n", 7, "total_steps"),
     "setup": (GOOD + "setup: own:plant\n", 7, "has no attribute 'plant'"),
 }
 HF = {
     "no-type": (LLAMA.replace("model_type: llama, ", ""), 5, "needs a 'model_type'"),
     "unknown-type": (LLAMA.replace("llama", "lama"), 5, "lama"),
+    "vast-model": (LLAMA.replace("layers: 1,", "layers: 1, vocab_size: 1000000000000,"), 3, "GB of memory, and this"),
     "heads": (LLAMA.replace("dp: 2", "dp: 1, tp: 4"), 2, "2 heads cannot be divided among 4 TP ranks"),
     "glob": (LLAMA + "  frozen: model.embed.*\n", 6, "did you mean 'model.embed_tokens.weight'?"),
 }

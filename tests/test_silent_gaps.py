@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.report import text
 from harness.scenario.cases import case_of
 
 SGD = {"optimizer": {"type": "sgd"}, "phases": [{"zero": 1, "dp": 1, "steps": 1}]}
@@ -14,6 +15,19 @@ def drop_extra_state(phase, rank):
     from harness.fixes.universal_loader import Loader
 
     Loader._load_extra_states = lambda self: None
+
+
+def save_something_new(phase, rank):
+    from deepspeed import DeepSpeedEngine
+
+    save = DeepSpeedEngine.save_checkpoint
+    DeepSpeedEngine.save_checkpoint = lambda engine, folder: save(engine, folder, client_state={"novelty": 1})
+
+
+def forget_trainers_schedule(phase, rank):
+    import torch
+
+    torch.optim.lr_scheduler.StepLR.load_state_dict = lambda self, state: None
 
 
 def crash_and_spoil_the_records(phase, rank):
@@ -43,6 +57,21 @@ def test_lost_extra_state_fails_restore(run_scenario, folder):
     )
     first = result.failed_checks[0]
     assert (first.name, [found.param for found in first.differences]) == ("restore", ["<extra state of the model>"])
+
+
+def test_what_an_engine_saves_and_capture_does_not_know_is_named_beside_the_verdict(run_scenario, folder):
+    result = run_scenario(folder, **SGD | {"phases": SGD["phases"] * 2, "setup": "gaps:save_something_new"})
+    assert result.verdict == "passed"
+    assert [item.partition(":")[0] for item in result.not_compared] == ["'novelty' in mp_rank_00_model_states.pt"]
+    assert f"not compared: {result.not_compared[0]}" in text.notes(result)
+
+
+def test_a_scheduler_that_trainer_keeps_from_the_engine_is_compared(run_scenario, folder):
+    optimizer = [{"params": "matrices", "type": "sgd"}, {"type": "sgd", "lr": 0.1}]
+    keys = {"optimizer": optimizer, "scheduler": {"type": "StepLR", "step_size": 9}, "phases": SGD["phases"] * 2}
+    assert run_scenario(folder, **keys, frontend="trainer").verdict == "passed"
+    first = run_scenario(folder, **keys, frontend="trainer", setup="gaps:forget_trainers_schedule").failed_checks[0]
+    assert (first.name, first.differences[0].param) == ("restore", "<scheduler>")
 
 
 def test_an_expected_crash_does_not_hide_that_the_checks_broke(run_scenario, folder):

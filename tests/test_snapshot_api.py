@@ -1,5 +1,8 @@
 """`harness.snapshot` and `harness.assert_same_state` in a plain training loop."""
 
+import threading
+import types
+
 import pytest
 import torch
 from plain_training import ADAMW, Model, config, initialize, on_ranks, train, weights
@@ -75,3 +78,44 @@ def test_a_snapshot_does_not_change_the_run(session, stage):
 def test_what_is_no_engine_is_refused():
     with pytest.raises(harness.RoundtripError, match="this is a Model"):
         harness.snapshot(Model())
+
+
+class Boxed(torch.optim.Optimizer):
+    """Keeps its moments in an object, and saves a count of its own."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.01})
+        self.calls, self.lock = 0, None
+
+    def step(self, closure=None):
+        for weight in (weight for group in self.param_groups for weight in group["params"]):
+            self.state[weight]["moments"] = types.SimpleNamespace(first=weight.grad.clone(), count=1)
+
+    def state_dict(self):
+        return super().state_dict() | {"calls": self.calls, "lock": self.lock}
+
+
+def around_changes_in_objects(stage):
+    model = Model()
+    optimizer = Boxed(model.parameters())
+    engine = initialize(config(stage, None), model, optimizer=optimizer)
+    train(engine)
+    snapshots = [harness.snapshot(engine)]
+    next(iter(optimizer.state.values()))["moments"].first.view(-1)[0] += engine.global_rank == 0
+    snapshots.append(harness.snapshot(engine))
+    optimizer.calls += 1
+    snapshots.append(harness.snapshot(engine))
+    optimizer.lock = threading.Lock()
+    return *snapshots, harness.snapshot(engine)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_state_in_an_object_or_added_to_the_state_dict_is_compared_or_named(session, stage):
+    first, changed, counted, locked = on_ranks(session, around_changes_in_objects, stage, ranks=2 if stage else 1)
+    harness.assert_same_state(first, first)
+    with pytest.raises(harness.StateMismatch, match=r"first\.weight moments\.first: 1 of 84 elements differ"):
+        harness.assert_same_state(first, changed)
+    with pytest.raises(harness.StateMismatch, match="<optimizer> calls: 1, expected 0"):
+        harness.assert_same_state(changed, counted)
+    with pytest.warns(UserWarning, match="not compared: <optimizer> lock: <lock> cannot be read"):
+        harness.assert_same_state(locked, locked)

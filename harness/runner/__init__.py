@@ -1,4 +1,4 @@
 """Phases, then checks, then a result.
 
-`checks`, `continuation` and `preflight` run in workers, and only they import torch when they are imported.
+`checks`, `preflight` and the modules that only they use run in workers. Importing the others does not import torch.
 """

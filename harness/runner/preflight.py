@@ -3,52 +3,61 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from harness.engine.ops import missing_ops
 from harness.engine.platform import describe
 from harness.reference.schedule import Schedule
-from harness.scenario.parameters import assign_groups
+from harness.runner import measuring
+from harness.runner.capacity import Machine, Size, require_room
+from harness.scenario.parameters import assign_groups, declared_parameters
 from harness.scenario.problems import Problem
-from harness.scenario.schema import Custom, HuggingFace, Scenario
+from harness.scenario.schema import Custom, Scenario
 from harness.stages import stage
 from harness.workload.lookup import look_up, search_beside
-from harness.workload.optimizers import full_options
+from harness.workload.optimizers import declared_options, full_options, optimizer_class
 from harness.workload.tasks import Task, describe_parameters
 
 
-def inspect_all(rank: int, scenarios: list[Scenario], folder: Path) -> dict[str, Any]:
+def inspect_all(rank: int, scenarios: list[Scenario], folder: Path, machine: Machine | None = None) -> dict[str, Any]:
     """`scenarios` share one folder, and so may share the user's modules."""
     search_beside(folder)
     problems = {}
     for index, scenario in enumerate(scenarios):
         try:
             with stage("trying the scenario", "input"):
-                _try(scenario, folder)
+                _try(scenario, folder, machine or Machine.here())
         except Problem as problem:
             problems[index] = (problem.keys, problem.cause)
     ops = sorted({name for scenario in scenarios for name in missing_ops(scenario)})
     return {"environment": describe(), "problems": problems, "ops": ops}
 
 
-def _try(scenario: Scenario, folder: Path) -> None:
+def _try(scenario: Scenario, folder: Path, machine: Machine) -> None:
     for index, group in enumerate(scenario.optimizer):
         with _blamed_on("optimizer", index):
             full_options(scenario, group)
+        if ":" in group.type:
+            _require_readable_state(scenario, index)
     with _blamed_on("scheduler"):
         Schedule(scenario).options(scenario.steps_before(len(scenario.phases)))
     if scenario.setup:
         with _blamed_on("setup"):
             look_up(scenario.setup)
-    if not isinstance(scenario.model, HuggingFace | Custom):
+    if (declared := declared_parameters(scenario.model)) is not None:
+        _require_room(Size.of(scenario, declared), Task(scenario, folder), folder, None, machine)
         return
     is_custom = isinstance(scenario.model, Custom)
     with _blamed_on("model", "build" if is_custom else "config"):
         task = Task(scenario, folder)
-        model = task.build_model(0)
+        model = measuring.build_if_it_fits(task, machine)
     assign_groups(scenario, describe_parameters(model))
+    _require_room(Size.of(scenario, describe_parameters(model)), task, folder, model, machine)
     heads = None if is_custom else getattr(task.hf_config, "num_attention_heads", None)
     for index, phase in enumerate(scenario.phases):
         if heads and heads % phase.tp:
@@ -59,6 +68,36 @@ def _try(scenario: Scenario, folder: Path) -> None:
         loss = task.loss(model, tuple(column.float() if column.is_floating_point() else column for column in batch))
         if getattr(loss, "ndim", None) != 0 or not loss.requires_grad:
             raise TypeError("forward(*batch) must return the mean loss, as a tensor of no dimensions")
+
+
+def _require_room(size: Size, task: Task, folder: Path, model: torch.nn.Module | None, machine: Machine) -> None:
+    require_room(task.scenario, size, machine)  # before a model is built to measure the batch on
+    require_room(task.scenario, measuring.with_batch(size, task, folder, model), machine)
+
+
+def _require_readable_state(scenario: Scenario, index: int) -> None:
+    """The reference steps from the state that was captured, and cannot put an object together again."""
+    group, weight = scenario.optimizer[index], torch.ones(2, 2, requires_grad=True)
+    try:
+        optimizer = optimizer_class(group.type)([weight], **declared_options(scenario, group))
+        for _ in range(2):
+            weight.grad = torch.eye(2)
+            optimizer.step()
+    except Exception:  # it may need a device or a process group, and the ranks will report any other cause
+        return
+    for name, value in optimizer.state.get(weight, {}).items():
+        if not isinstance(value, torch.Tensor) and not _is_plain_data(value):
+            raise Problem(
+                ("optimizer", index, "type"),
+                f"{group.type} keeps its state {name!r} in a {type(value).__name__}, and a scenario can check only "
+                "tensors and plain numbers; harness.snapshot compares such state in your own loop",
+            )
+
+
+def _is_plain_data(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain_data, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, numbers.Number | str)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ optimizer:
 scheduler: {type: WarmupLR, warmup_max_lr: auto, warmup_num_steps: 4}
 frontend: accelerate
 phases:
-  - {zero: 2, dp: 1, steps: 2}
+  - {zero: 2, dp: 1, steps: 4}
 matrix: {fixes: [none, all]}
 expect:
   reason: Accelerate fills an automatic warm-up peak with one number for all groups.

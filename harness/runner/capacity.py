@@ -1,0 +1,107 @@
+"""Estimates what a scenario needs, so that one too large for the machine is refused before anything is allocated.
+
+Each figure is a little below the least that benchmarks/scaling.py has measured, lest a scenario that fits be refused.
+"""
+
+from __future__ import annotations
+
+import math
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from harness.scenario.parameters import Parameter, matching
+from harness.scenario.problems import Problem
+from harness.scenario.schema import Scenario
+from harness.scenario.source import KeyPath
+
+_GB = 1e9
+_FP32 = 4
+_RANK_BYTES = 25e6  # what a rank shares with no other process
+_CHECKED_BYTES = {"trained": 80, "frozen": 20}  # for each element: several moments at once, and the reference in fp64
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # a container's
+
+
+@dataclass(frozen=True)
+class Size:
+    trained: int  # elements
+    frozen: int = 0
+    row_bytes: float = 0  # of one row of the batch
+    activation_bytes: float = 0  # what the backward pass keeps of one row, in fp32
+
+    @classmethod
+    def of(cls, scenario: Scenario, parameters: list[Parameter]) -> Size:
+        frozen = set(matching(scenario.model.frozen, parameters, ("model", "frozen")))
+        trained = sum(math.prod(p.shape) for p in parameters if p.trainable and p not in frozen)
+        return cls(trained, sum(math.prod(p.shape) for p in parameters) - trained)
+
+
+@dataclass(frozen=True)
+class Machine:
+    memory: int
+    disk: int
+    hosts_all_ranks: bool = True
+
+    @classmethod
+    def here(cls, work: Path | None = None, hosts_all_ranks: bool = True) -> Machine:
+        limits = [Path(name).read_text().strip() for name in _MEMORY_LIMITS if Path(name).is_file()]
+        memory = min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+        folder = (work or Path(tempfile.gettempdir())).absolute()
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        return cls(memory + psutil.swap_memory().total, shutil.disk_usage(existing).free, hosts_all_ranks)
+
+
+def require_room(scenario: Scenario, size: Size, machine: Machine) -> None:
+    """Raises a `Problem` at the key that costs the most."""
+    needs = max(_memory_of_ranks(scenario, size, machine), _memory_of_checks(scenario, size), key=_total)
+    widest = max(phase.ranks for phase in scenario.phases)
+    run = f"{size.trained + size.frozen:,} parameters, {scenario.rows:,} rows and {widest:,} ranks"
+    if _total(needs) > machine.memory:
+        raise Problem(
+            max(needs, key=needs.__getitem__),
+            f"with {run} this needs at least {_total(needs) / _GB:,.1f} GB of memory, "
+            f"and this machine has {machine.memory / _GB:,.1f} GB",
+        )
+    if (disk := _disk(scenario, size)) > machine.disk:
+        raise Problem(
+            ("model",),
+            f"with {run} this needs at least {disk / _GB:,.1f} GB of disk, and the working folder has "
+            f"{machine.disk / _GB:,.1f} GB free; --work names another",
+        )
+
+
+def _total(needs: dict[KeyPath, float]) -> float:
+    return sum(needs.values())
+
+
+def _memory_of_ranks(scenario: Scenario, size: Size, machine: Machine) -> dict[KeyPath, float]:
+    """Each rank builds the whole model, unless zero.Init splits it, and makes the whole batch."""
+    index, phase = max(enumerate(scenario.phases), key=lambda entry: entry[1].ranks)
+    ranks = phase.ranks if machine.hosts_all_ranks else 1
+    models = ranks / phase.ranks if phase.zero_init else ranks
+    return {
+        ("model",): models * _FP32 * (size.trained + size.frozen),
+        ("batch",): ranks * scenario.rows * size.row_bytes,
+        ("phases", index, "dp"): ranks * _RANK_BYTES,
+    }
+
+
+def _memory_of_checks(scenario: Scenario, size: Size) -> dict[KeyPath, float]:
+    at_once = max(scenario.rows // (phase.dp * phase.accumulate) for phase in scenario.phases)
+    return {
+        ("model",): size.trained * _CHECKED_BYTES["trained"] + size.frozen * _CHECKED_BYTES["frozen"],
+        ("batch",): scenario.rows * size.row_bytes + at_once * 2 * size.activation_bytes,  # in fp64
+    }
+
+
+def _disk(scenario: Scenario, size: Size) -> float:
+    """After each step the ranks write down their working weights, their master weights and their gradients."""
+    working = (_FP32 if scenario.precision == "fp32" else _FP32 / 2) * (size.trained + size.frozen)
+    total = 0.0
+    for index, phase in enumerate(scenario.phases):
+        steps = scenario.steps_before(index + 2) - scenario.steps_before(index)
+        total += steps * (working * (1 if phase.zero == 3 else phase.dp) + 2 * _FP32 * size.trained)
+    return total

@@ -1,0 +1,36 @@
+"""A scenario that is too large for the machine is refused with its estimate."""
+
+import pytest
+
+from harness.runner.capacity import Machine, Size, require_room
+from harness.scenario.cases import case_of
+from harness.scenario.problems import Problem
+
+LAPTOP = Machine(memory=24 * 10**9, disk=50 * 10**9)
+
+
+def scenario(**phase):
+    return case_of({"optimizer": {"type": "adamw"}, "phases": [{"zero": 2, "dp": 2, "steps": 1} | phase] * 2})[
+        0
+    ].scenario
+
+
+@pytest.mark.parametrize(
+    ("phase", "size", "place", "words"),
+    [
+        ({}, Size(6_738_415_616), ("model",), "6,738,415,616 parameters.* GB of memory, and this machine has 24.0 GB"),
+        ({"dp": 4096}, Size(1000), ("phases", 0, "dp"), "4,096 ranks"),
+        ({}, Size(1000, activation_bytes=1e10), ("batch",), "24 rows"),
+        ({"steps": 100}, Size(10**8), ("model",), "GB of disk, and the working folder has 50.0 GB free"),
+    ],
+)
+def test_the_key_that_costs_most_is_named(phase, size, place, words):
+    with pytest.raises(Problem) as raised:
+        require_room(scenario(**phase), size, LAPTOP)
+    assert raised.value.keys == place
+    assert raised.match(words)
+
+
+def test_what_has_been_run_on_such_a_machine_fits_and_so_do_ranks_on_other_nodes():
+    assert require_room(scenario(), Size(10**8), LAPTOP) is None
+    assert require_room(scenario(dp=4096), Size(1000), Machine(LAPTOP.memory, LAPTOP.disk, False)) is None
