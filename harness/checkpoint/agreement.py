@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +11,40 @@ import torch
 
 from harness.checkpoint.contents import STAMP
 from harness.checkpoint.folders import ranks_in
-from harness.checkpoint.holdings import Holdings
+from harness.checkpoint.holdings import PER_PARTITION, Holdings
 from harness.checkpoint.integrity import saved_name
 from harness.checkpoint.model_file import module_weights
 from harness.checkpoint.partitioned import Shards, inner_state
+from harness.checkpoint.stand_ins import holds_foreign, with_tensors
+from harness.checkpoint.stored import AnyTensor, flattened, loaded
 from harness.errors import CheckpointError
+from harness.scenario.settings import offloads_optimizer, setting
 from harness.state.snapshot import MASTER, plain
 
-_SAMPLE = 256  # elements of each span. A step moves nearly every weight, so a few tell as much as all.
+_SAMPLE = 1024  # elements in a row. A step moves nearly every weight, so a few rows of a span tell as much as all.
+_SAMPLES = 8
 _IF_DELIBERATE = "If that is deliberate, pass --no-strict"
+_NOT_ONE_SAVE = "they are not from one save"
+# The rest of a config may differ from rank to rank, as a job's name or a path does.
+_SHARED_SETTINGS = (
+    *("zero_optimization.stage", "zero_optimization.sub_group_size", "zero_optimization.round_robin_gradients"),
+    *("fp16", "bf16", "bfloat16", "optimizer", "scheduler", "gradient_clipping", "tensor_parallel.autotp_size"),
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+)
 
 
-def check_files(models: Shards, shards: Shards) -> None:
+def check_files(models: Shards, shards: Shards, strict: bool) -> None:
     """`shards` are whole optimizer files."""
     for file, _ in models + shards:
         name = saved_name(file)
-        if ranks_in(name) not in (None, ranks_in(file.name)):
+        if name and ranks_in(name) not in (None, ranks_in(file.name)):
             raise CheckpointError(f"{file}: it was saved as {name}, so it holds another rank's state")
-    _same(models + shards, "DeepSpeed config", lambda content: content.get("ds_config"))
+    if strict:
+        _same(models + shards, "DeepSpeed config", _shared_settings, f"{_NOT_ONE_SAVE}. {_IF_DELIBERATE}")
     _same(models + shards, "DeepSpeed version", lambda content: content.get("ds_version"))
     _same(models, "step", lambda content: content["global_steps"])
-    _same(models, "scheduler", lambda content: content.get("lr_scheduler"))
-    _same(shards, "groups' options", lambda content: _options(content["optimizer_state_dict"]))
+    _same(models, "scheduler", lambda content: _readable(content.get("lr_scheduler") or {}))
+    _same(shards, "groups' options", _options, f"{_NOT_ONE_SAVE}, or else {PER_PARTITION}")
     _same(
         shards,
         "loss scale",
@@ -45,18 +59,35 @@ def check_files(models: Shards, shards: Shards) -> None:
             )
 
 
-def _options(shard: dict[str, Any]) -> list[dict[str, Any]]:
-    return [{k: v for k, v in group.items() if k != "params"} for group in inner_state(shard)["param_groups"]]
+def _shared_settings(content: dict[str, Any]) -> dict[str, Any]:
+    config = content.get("ds_config")
+    if not isinstance(config, dict):
+        return {}
+    return _readable({name: setting(config, name) for name in _SHARED_SETTINGS}) | {
+        "offload": offloads_optimizer(config)
+    }
 
 
-def _same(files: Shards, what: str, read: Any) -> None:
+def _options(content: dict[str, Any]) -> list[dict[str, Any]]:
+    groups = inner_state(content["optimizer_state_dict"])["param_groups"]
+    return [_readable({k: v for k, v in group.items() if k not in ("params", "param_names")}) for group in groups]
+
+
+def _readable(fields: dict[str, Any]) -> dict[str, Any]:
+    """An object of the user's may well hold something that is the rank's own."""
+    return {name: with_tensors(value) for name, value in fields.items() if not holds_foreign(value)}
+
+
+def _same(files: Shards, what: str, read: Callable[[Any], Any], cause: str = _NOT_ONE_SAVE) -> None:
     values = [repr(plain(read(content))) for _, content in files]
-    usual = max(values, key=values.count, default=None)  # so that the odd file out is the one named
-    for (file, _), value in zip(files, values, strict=True):
-        if value != usual:
-            other = files[values.index(usual or "")][0].name
-            shown = f" ({value} against {usual})" if len(value) < 20 else ""
-            raise CheckpointError(f"{file}: its {what} and {other}'s disagree{shown}; they are not from one save")
+    if len(counts := Counter(values)) < 2:
+        return
+    usual = counts.most_common(1)[0][0]  # so that the odd file out is the one named
+    odd = next(index for index, value in enumerate(values) if value != usual)
+    shown = f" ({values[odd]} against {usual})" if len(values[odd]) < 20 else ""
+    raise CheckpointError(
+        f"{files[odd][0]}: its {what} and {files[values.index(usual)][0].name}'s disagree{shown}; {cause}"
+    )
 
 
 def check_shard_counts(shards: Shards) -> None:
@@ -76,15 +107,25 @@ def check_shard_counts(shards: Shards) -> None:
 def check_weights(file: Path, model: dict[str, Any], holdings: Holdings) -> None:
     """Below ZeRO-3 the model file has the working weights, which are the shards' master weights, rounded."""
     for name, weight in module_weights(model).items():
-        for span in holdings.spans.get((name, MASTER), []):
-            stride = max(1, len(span.values) // _SAMPLE)
-            working = weight.reshape(-1)[span.start : span.start + len(span.values) : stride]
-            master = span.values[::stride].to(weight.dtype)
-            if master.shape != working.shape or not torch.equal(master.nan_to_num(), working.nan_to_num()):
+        spans = holdings.spans.get((name, MASTER), [])
+        flat = flattened(weight) if spans else weight
+        for span in spans:
+            if not _is_rounded(flat[span.start : span.start + len(span.values)], span.values):
                 raise CheckpointError(
                     f"{span.file}: its weights of {name} are not those in {file.name}; the files are from different "
                     f"steps, or the weights were changed behind the optimizer's back. {_IF_DELIBERATE}"
                 )
+
+
+def _is_rounded(working: AnyTensor, master: AnyTensor) -> bool:
+    if len(working) != len(master):
+        return False
+    for start in range(0, len(master), max(_SAMPLE, len(master) // _SAMPLES)):
+        found, exact = loaded(working[start : start + _SAMPLE]), loaded(master[start : start + _SAMPLE])
+        rounded = exact.to(found.dtype)
+        if not torch.equal(rounded, found) and not torch.equal(rounded.nan_to_num(), found.nan_to_num()):
+            return False
+    return True
 
 
 def check_step_counts(file: Path, model: dict[str, Any], holdings: Holdings) -> None:

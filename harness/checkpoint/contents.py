@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from harness.checkpoint.stand_ins import as_saved
+from harness.checkpoint.stored import AnyTensor
 from harness.state import snapshot as names
 from harness.state.snapshot import Key, Snapshot
 
@@ -35,23 +37,32 @@ class Checkpoint:
     model_files: list[Path]  # one for each TP rank
     files: list[Path]
     groups: list[dict[str, Any]] = field(default_factory=list)  # each group's options
-    unread_options: list[tuple[int, str]] = field(default_factory=list)  # left out of `groups`, by group and name
+    unread_options: dict[tuple[int, str], Any] = field(default_factory=dict)  # left out of `groups`, by group and name
     members: list[list[str]] = field(default_factory=list)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     entries: dict[Key, Callable[[], torch.Tensor | Scalar]] = field(default_factory=dict)  # each is read when called
-    # The entries that lie in mapped files as they are, as flat stretches that need not be joined to be written.
-    stretches: dict[Key, Callable[[], list[torch.Tensor]]] = field(default_factory=dict)
+    # The entries that lie in files as they are, as flat stretches that need not be joined to be written.
+    stretches: dict[Key, Callable[[], list[AnyTensor]]] = field(default_factory=dict)
+    # The content of each file that was opened. A model file is by its TP and DP rank, and so is a shard.
+    models: dict[tuple[int, int], tuple[Path, dict[str, Any]]] = field(default_factory=dict)
+    shards: dict[tuple[int, int], tuple[Path, dict[str, Any]]] = field(default_factory=dict)
+    index: dict[str, Any] = field(default_factory=dict)  # of a universal checkpoint: zero/optimizer_state.pt
     loss_scaler: Any = None
     clip: float | None = None
+
+    def set_members(self, group_of: dict[str, int]) -> None:
+        self.members = [[] for _ in self.groups]
+        for name, group in group_of.items():
+            self.members[group].append(name)
 
     def small_values(self) -> dict[Key, Any]:
         """The state that is not in `entries`, keyed as in a snapshot."""
         values: dict[Key, Any] = {(names.ENGINE, name): self.header[name] for name in names.COUNTERS}
-        values |= names.scheduler_fields(self.header.get("lr_scheduler"))
+        values |= names.scheduler_fields(as_saved(self.header.get("lr_scheduler")))
         scaler = vars(self.loss_scaler) if self.loss_scaler else {"cur_scale": 1.0}
         values |= {(names.LOSS_SCALER, name): scaler[name] for name in names.SCALER_FIELDS if name in scaler}
         for index, (options, members) in enumerate(zip(self.groups, self.members, strict=True)):
-            values |= names.group_options(index, options) | {(name, names.GROUP): index for name in members}
+            values |= names.group_options(index, as_saved(options)) | {(name, names.GROUP): index for name in members}
         return values
 
     def state_names(self) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import math
 import os
@@ -12,9 +13,11 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from harness.checkpoint import integrity, pickles, universal
+from harness.checkpoint.changes import Watch
 from harness.checkpoint.contents import Checkpoint
 from harness.checkpoint.destination import check_destination, flush, link_or_copy, staged
 from harness.checkpoint.folders import model_file_name
+from harness.checkpoint.ownership import claim_of
 from harness.checkpoint.reading import default_workers, open_checkpoint
 from harness.errors import CheckpointError, HarnessError
 from harness.state.snapshot import BUFFER, Key
@@ -22,6 +25,7 @@ from harness.state.snapshot import BUFFER, Key
 Progress = Callable[[str, int, int], None]  # the stage, the work done in it, and all of its work
 _Job = tuple[Callable[[], object], int]  # with a measure of its work
 _WORTH_A_JOB = 16 << 20  # bytes. The states of a smaller parameter are written together.
+_BAD_PATH = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTEMPTY)
 
 
 def convert(
@@ -34,25 +38,27 @@ def convert(
     progress: Progress | None = None,
 ) -> Path:
     """`durable` waits for the disk before the output takes its name, so that a power cut cannot leave part of it."""
-    checkpoint, output = open_checkpoint(source, strict=strict), Path(destination)
-    if checkpoint.kind == "universal":
-        raise CheckpointError(f"{checkpoint.folder}: this is a universal checkpoint already")
+    output, watch = Path(destination), Watch()
     run = functools.partial(_run_all, workers=workers or default_workers(), progress=progress)
-    try:
-        check_destination(checkpoint.folder, output)
-        with staged(output, durable) as folder:
-            run("checking", [(functools.partial(integrity.verify, f), f.stat().st_size) for f in checkpoint.files])
-            run("writing", _writing_jobs(checkpoint, folder))
-            pickles.save(universal.global_content(checkpoint), folder / universal.GLOBAL_FILE)
-            if durable:
-                run("flushing", [(functools.partial(flush, path), 1) for path in (*folder.rglob("*"), folder)])
-    except OSError as error:
-        fault = (
-            CheckpointError
-            if isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
-            else HarnessError
-        )
-        raise fault(f"{output}: cannot be written: {error.strerror or error}. The input is intact") from None
+    with watch.explaining():
+        checkpoint = open_checkpoint(source, strict=strict, watch=watch)
+        if checkpoint.kind == "universal":
+            raise CheckpointError(f"{checkpoint.folder}: this is a universal checkpoint already")
+        try:
+            check_destination(checkpoint.folder, checkpoint.files, output)
+            planned = claim_of((key for key in checkpoint.entries if key[1] != BUFFER), checkpoint.tp)
+            with staged(output, durable, planned) as folder:
+                run("checking", [(functools.partial(integrity.verify, f), f.stat().st_size) for f in checkpoint.files])
+                (folder / "zero").mkdir()
+                # First, because it lists the rest: that is how the next conversion knows what a kill has left.
+                pickles.save(universal.global_content(checkpoint), folder / universal.GLOBAL_FILE)
+                run("writing", _writing_jobs(checkpoint, folder))
+                watch.check()
+                if durable:
+                    run("flushing", [(functools.partial(flush, path), 1) for path in (*folder.rglob("*"), folder)])
+        except OSError as error:
+            fault = CheckpointError if error.errno in _BAD_PATH else HarnessError
+            raise fault(f"{output}: cannot be written: {error.strerror or error}. The input is intact") from None
     for group, name in checkpoint.unread_options:
         message = f"option {name!r} of group {group} is an object that cannot be read safely, and is left out"
         warnings.warn(f"{output}: {message}; it will be as the resuming script sets it", RuntimeWarning, stacklevel=2)
@@ -60,7 +66,6 @@ def convert(
 
 
 def _writing_jobs(checkpoint: Checkpoint, folder: Path) -> list[_Job]:
-    (folder / "zero").mkdir()
     jobs: list[_Job] = [
         (functools.partial(_copy_model_file, file, tp_rank, folder), file.stat().st_size)
         for tp_rank, file in enumerate(checkpoint.model_files)

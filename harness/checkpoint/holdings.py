@@ -1,4 +1,4 @@
-"""What the DP ranks of one TP rank hold together: each parameter's states, as spans of mapped files."""
+"""What the DP ranks of one TP rank hold together: each parameter's states, as spans of their files."""
 
 from __future__ import annotations
 
@@ -9,15 +9,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from harness.checkpoint import pickles
+from harness.checkpoint.stand_ins import holds_foreign
+from harness.checkpoint.stored import AnyTensor, joined, loaded, same_bytes
 from harness.errors import CheckpointError
 from harness.state.compare import same_bits
 from harness.state.snapshot import OWN_STATES, Key, plain
 
+PER_PARTITION = (
+    "the optimizer keeps such a number for each rank's partition, as Lamb and Adafactor do, and no value of it is "
+    "right for another layout. Only optimizers that treat each element alone, and Muon, can change layout"
+)
+
 
 class Span(NamedTuple):
     start: int  # in the flattened parameter
-    values: torch.Tensor
+    values: AnyTensor
     file: Path
 
 
@@ -30,19 +36,20 @@ class Holdings:
     scalars: dict[Key, tuple[Any, Path]] = field(default_factory=dict)
     _state_names: dict[str, tuple[set[str], Path]] = field(default_factory=dict)
 
-    def add_span(self, key: Key, start: int, values: torch.Tensor, file: Path) -> None:
-        self.spans.setdefault(key, []).append(Span(start, values.detach(), file))
+    def add_span(self, key: Key, start: int, values: AnyTensor, file: Path) -> None:
+        self.spans.setdefault(key, []).append(Span(start, values, file))
 
     def add_scalar(self, key: Key, value: Any, file: Path) -> None:
         first, first_file = self.scalars.setdefault(key, (value, file))
-        if first is not value and plain(first) != plain(value):
-            raise CheckpointError(
-                f"{file}: {key[1]!r} of {key[0]} is {plain(value)} here and {plain(first)} in {first_file.name}; "
-                "the shards are from different steps"
-            )
+        if first is value or _same_scalar(first, value):
+            return
+        cause = "the shards are from different steps" if key[1] == "step" else PER_PARTITION
+        raise CheckpointError(
+            f"{file}: {key[1]!r} of {key[0]} is {plain(value)} here and {plain(first)} in {first_file.name}; {cause}"
+        )
 
     def add_state(
-        self, name: str, state: dict[str, Any], flat: dict[str, torch.Tensor], place: slice, start: int, file: Path
+        self, name: str, state: dict[str, Any], flat: dict[str, AnyTensor], place: slice, start: int, file: Path
     ) -> None:
         """Adds `place` of each `flat` state as the elements of `name` from `start`, and the rest of `state` whole."""
         first, first_file = self._state_names.setdefault(name, (set(state), file))
@@ -53,31 +60,42 @@ class Holdings:
         for key, values in flat.items():
             self.add_span((name, key), start, values[place], file)
         for key, value in state.items():
-            if not isinstance(value, torch.Tensor) or (value.ndim == 0 and key not in flat):
+            if not isinstance(value, AnyTensor) or (value.ndim == 0 and key not in flat):
                 self.add_scalar((name, key), value, file)
 
     def flat(self, key: Key) -> torch.Tensor:
-        parts = self.stretches(key)
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return joined(self.stretches(key))
 
-    def stretches(self, key: Key) -> list[torch.Tensor]:
+    def stretches(self, key: Key) -> list[AnyTensor]:
         """One state of one parameter, end to end. Where ranks hold copies of it, they must agree."""
         size, spans = math.prod(self.shapes[key[0]]), self.spans[key]
-        parts = [spans[0].values]
+        parts, found = [spans[0].values], len(spans[0].values)
         for span in spans[1:]:
             if len(span.values) == len(parts[0]) == size:
-                common = torch.promote_types(span.values.dtype, parts[0].dtype)
-                if not same_bits(span.values.to(common), parts[0].to(common)):
+                if not _same_copy(parts[0], span.values):
                     raise CheckpointError(
                         f"{span.file}: its copy of {key[1]!r} of {key[0]} differs from {spans[0].file.name}'s"
                     )
-            elif span.start == sum(map(len, parts)):
+            elif span.start == found:
                 parts.append(span.values)
-        if (found := sum(map(len, parts))) != size:
+                found += len(span.values)
+        if found != size:
             raise CheckpointError(
                 f"{spans[-1].file}: the shards hold {found} of the {size} elements of {key[1]!r} of {key[0]}"
             )
-        return parts if len({part.dtype for part in parts}) == 1 else [torch.cat(parts)]
+        return parts if len({part.dtype for part in parts}) == 1 else [torch.cat([loaded(part) for part in parts])]
+
+
+def _same_scalar(*values: Any) -> bool:
+    first, second = (value.item() if isinstance(value, torch.Tensor) else value for value in values)
+    return first == second or repr(first) == repr(second)  # or both are NaN
+
+
+def _same_copy(first: AnyTensor, second: AnyTensor) -> bool:
+    if first.dtype == second.dtype:
+        return same_bytes([first], [second])
+    common = torch.promote_types(first.dtype, second.dtype)
+    return same_bits(loaded(first).to(common), loaded(second).to(common))
 
 
 def checked_state(state: dict[Any, Any], group: int, file: Path) -> dict[str, Any]:
@@ -87,8 +105,8 @@ def checked_state(state: dict[Any, Any], group: int, file: Path) -> dict[str, An
             raise CheckpointError(
                 f"{file}: group {group} has a state named {key!r}, which cannot name a file of its own"
             )
-        if not isinstance(value, torch.Tensor | int | float | str | None):
-            kind = "an object of the user's" if pickles.holds_foreign(value) else f"a {type(value).__name__}"
+        if not isinstance(value, AnyTensor | int | float | str | None):
+            kind = "an object of the user's" if holds_foreign(value) else f"a {type(value).__name__}"
             raise CheckpointError(f"{file}: state {key!r} of group {group} is {kind}, whose layout is not understood")
     return {key: value for key, value in state.items() if value is not None}
 
@@ -100,9 +118,9 @@ def not_understood(file: Path, key: str, group: int, found: Any, expected: Any) 
     )
 
 
-def flat_states(state: dict[str, Any], size: int, group: int, file: Path) -> dict[str, torch.Tensor]:
+def flat_states(state: dict[str, Any], size: int, group: int, file: Path) -> dict[str, AnyTensor]:
     """The states that lie element for element beside a flat partition of `size` elements."""
-    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor) and value.ndim}
+    tensors = {key: value for key, value in state.items() if isinstance(value, AnyTensor) and value.ndim}
     for key, value in tensors.items():
         if value.shape != (size,):
             raise not_understood(file, key, group, value.numel(), size)

@@ -6,27 +6,47 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from harness.checkpoint import pickles
 from harness.checkpoint.contents import Checkpoint
 from harness.checkpoint.folders import Listing, model_file_name, other_layout
+from harness.checkpoint.stand_ins import with_tensors
+from harness.checkpoint.stored import AnyTensor, loaded, place_of
 from harness.errors import CheckpointError
 from harness.scenario.settings import setting
 from harness.state.snapshot import BUFFER
 
 _REQUIRED = ("module", "global_steps", "skipped_steps", "global_samples", "dp_world_size", "mp_world_size", "ds_config")
+_WRAPPED = "_checkpoint_wrapped_module"
 
 
 def read_model_file(path: Path) -> dict[str, Any]:
-    content = pickles.load(path)
+    content = pickles.load(path, lazy=True)
     if not isinstance(content, dict) or any(key not in content for key in _REQUIRED):
         raise CheckpointError(f"{path}: this is not a DeepSpeed model file, or it is of a release that is too old")
     if content.get("num_experts") or content.get("ds_autoep_layers") or content.get("autoep_layers"):
         raise other_layout(path, "an expert-parallel")
     if content["module"] is None or setting(content, "checkpoint_parallel_dimensions.pp_degree", 1) > 1:
         raise other_layout(path, "a pipeline-parallel")
+    content["module"] = _under_live_names(content["module"])
+    if "lr_scheduler" in content:
+        content["lr_scheduler"] = with_tensors(content["lr_scheduler"])
     return content
+
+
+def _under_live_names(module: dict[str, Any]) -> dict[str, Any]:
+    """torch's checkpoint_wrapper takes itself out of a state_dict's names, and DeepSpeed's other lists keep it.
+
+    The state_dict's metadata has every module under its true path.
+    """
+    paths = sorted((path for path in getattr(module, "_metadata", ()) if _WRAPPED in path.split(".")), key=len)
+    live = {".".join(part for part in path.split(".") if part != _WRAPPED): path for path in paths}
+    if not live:
+        return module
+    renamed = {}
+    for name, value in module.items():
+        owner, _, own_name = name.rpartition(".")
+        renamed[f"{live[owner]}.{own_name}" if owner in live else name] = value
+    return renamed
 
 
 def begin(listing: Listing, kind: str) -> Checkpoint:
@@ -40,9 +60,10 @@ def begin(listing: Listing, kind: str) -> Checkpoint:
     checkpoint = Checkpoint(
         listing.folder, kind, zero, header["dp_world_size"], len(model_files), header, model_files, []
     )
+    buffers = buffer_names(header)
     for name, tensor in distinct_tensors(header).items():
-        if name in buffer_names(header):
-            checkpoint.entries[name, BUFFER] = functools.partial(torch.Tensor.detach, tensor)
+        if name in buffers:
+            checkpoint.entries[name, BUFFER] = functools.partial(loaded, tensor)
     return checkpoint
 
 
@@ -52,7 +73,7 @@ def _stage(header: dict[str, Any], listing: Listing) -> int:
         return int(stage.get("stage", 0) if isinstance(stage, dict) else stage)
     # Older releases save the config's path if that is what they were given.
     if shards := list(listing.optimizers.values()):
-        return int(setting(pickles.load(shards[0]), "optimizer_state_dict.zero_stage", 1))
+        return int(setting(pickles.load(shards[0], lazy=True), "optimizer_state_dict.zero_stage", 1))
     is_partitioned = not any(weight.numel() for weight in module_weights(header).values())
     return 0 if header.get("param_shapes") is None else 3 if is_partitioned else 2
 
@@ -60,26 +81,29 @@ def _stage(header: dict[str, Any], listing: Listing) -> int:
 def _is_zero3(listing: Listing) -> bool:
     """Asked only when no model file is left, to name the one that is missing."""
     shards = list(listing.optimizers.values())
-    return bool(shards) and setting(pickles.load(shards[0]), "optimizer_state_dict.zero_stage") == 3
+    return bool(shards) and setting(pickles.load(shards[0], lazy=True), "optimizer_state_dict.zero_stage") == 3
 
 
-def buffer_names(header: dict[str, Any]) -> list[str]:
-    return header.get("buffer_names") or []
+def buffer_names(header: dict[str, Any]) -> set[str]:
+    return set(header.get("buffer_names") or ())
 
 
-def distinct_tensors(model_file: dict[str, Any]) -> dict[str, torch.Tensor]:
+def first_names(model_file: dict[str, Any]) -> dict[str, str]:
+    """For each tensor of the module, its own name, or the first name of the one that it is tied to."""
+    by_place: dict[Any, str] = {}
+    return {
+        name: by_place.setdefault(place_of(tensor), name) if tensor.numel() else name
+        for name, tensor in model_file["module"].items()
+        if isinstance(tensor, AnyTensor) and not name.endswith("_extra_state")
+    }
+
+
+def distinct_tensors(model_file: dict[str, Any]) -> dict[str, AnyTensor]:
     """The module's tensors, a tied one under its first name only."""
-    first_names: dict[Any, str] = {}
-    tensors = {}
-    for name, tensor in model_file["module"].items():
-        if isinstance(tensor, torch.Tensor) and not name.endswith("_extra_state"):
-            place = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else name
-            if first_names.setdefault(place, name) == name:
-                tensors[name] = tensor.detach()
-    return tensors
+    return {name: model_file["module"][name] for name, first in first_names(model_file).items() if name == first}
 
 
-def module_weights(model_file: dict[str, Any]) -> dict[str, torch.Tensor]:
+def module_weights(model_file: dict[str, Any]) -> dict[str, AnyTensor]:
     """The working weights below ZeRO-3, frozen ones included."""
-    buffers = set(buffer_names(model_file))
+    buffers = buffer_names(model_file)
     return {name: tensor for name, tensor in distinct_tensors(model_file).items() if name not in buffers}

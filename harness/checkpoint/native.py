@@ -15,6 +15,8 @@ from harness.checkpoint.folders import Listing, model_file_name, other_layout
 from harness.checkpoint.holdings import Holdings
 from harness.checkpoint.model_file import begin, module_weights, read_model_file
 from harness.checkpoint.partitioned import Shards, read_zero3, read_zero12
+from harness.checkpoint.stand_ins import holds_foreign, with_tensors
+from harness.checkpoint.stored import flattened
 from harness.checkpoint.tensor_parallel import ShardMap, find_map
 from harness.checkpoint.unpartitioned import loss_scaler_of, read_zero0
 from harness.errors import CheckpointError
@@ -31,7 +33,8 @@ def open_native(listing: Listing, strict: bool) -> Checkpoint:
             f"{min(strays)}: it is no part of a ZeRO-{checkpoint.zero} checkpoint at DP {checkpoint.dp} and "
             f"TP {checkpoint.tp}, which {checkpoint.model_files[0].name} describes; two runs have saved here"
         )
-    agreement.check_files([file for files in models for file in files], [file for files in shards for file in files])
+    checkpoint.models, checkpoint.shards = _by_ranks(models), _by_ranks(shards)
+    agreement.check_files(list(checkpoint.models.values()), list(checkpoint.shards.values()), strict)
     by_tp_rank = [_holdings(checkpoint.zero, *files, strict) for files in zip(models, shards, strict=True)]
     if checkpoint.zero:
         first = shards[0][0][1]["optimizer_state_dict"]
@@ -40,6 +43,10 @@ def open_native(listing: Listing, strict: bool) -> Checkpoint:
         checkpoint.loss_scaler = loss_scaler_of(checkpoint.header)
     _gather(checkpoint, by_tp_rank)
     return checkpoint
+
+
+def _by_ranks(by_tp_rank: list[Shards]) -> dict[tuple[int, int], tuple[Path, dict[str, Any]]]:
+    return {(tp_rank, dp_rank): file for tp_rank, files in enumerate(by_tp_rank) for dp_rank, file in enumerate(files)}
 
 
 def _model_files(checkpoint: Checkpoint, tp_rank: int) -> Shards:
@@ -53,7 +60,7 @@ def _optimizer_files(checkpoint: Checkpoint, listing: Listing, tp_rank: int) -> 
     for dp_rank in range(checkpoint.dp if checkpoint.zero else 0):
         name = f"{listing.prefix}zero_pp_rank_{dp_rank}_mp_rank_{tp_rank:02d}_optim_states.pt"
         file = listing.optimizers.get((tp_rank, dp_rank), checkpoint.folder / name)
-        content = pickles.load(file)
+        content = pickles.load(file, lazy=True)
         if not isinstance(content, dict) or "optimizer_state_dict" not in content:
             raise CheckpointError(f"{file}: this is not a ZeRO optimizer shard")
         stamp = content["optimizer_state_dict"].get(STAMP)
@@ -80,21 +87,19 @@ def _holdings(zero: int, models: Shards, files: Shards, strict: bool) -> Holding
     for name, weight in module_weights(model).items():
         if name not in holdings.group_of and weight.numel():
             holdings.shapes[name] = tuple(weight.shape)
-            holdings.add_span((name, FROZEN), 0, weight.reshape(-1), model_file)
+            holdings.add_span((name, FROZEN), 0, flattened(weight), model_file)
     return holdings
 
 
 def _gather(checkpoint: Checkpoint, by_tp_rank: list[Holdings]) -> None:
     for index, group in enumerate(by_tp_rank[0].groups):
-        options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
+        options = with_tensors({name: value for name, value in group.items() if name not in ("params", "param_names")})
         # Objects of the user's own cannot be read safely, and the resuming script builds them again.
-        unread = [name for name, value in options.items() if pickles.holds_foreign(value)]
+        unread = [name for name, value in options.items() if holds_foreign(value)]
         checkpoint.groups.append({name: value for name, value in options.items() if name not in unread})
-        checkpoint.unread_options += [(index, name) for name in unread]
+        checkpoint.unread_options |= {(index, name): options[name] for name in unread}
     group_of = {name: group for holdings in by_tp_rank for name, group in holdings.group_of.items()}
-    checkpoint.members = [
-        [n for n, group in group_of.items() if group == index] for index in range(len(checkpoint.groups))
-    ]
+    checkpoint.set_members(group_of)
     for key in dict.fromkeys(key for holdings in by_tp_rank for key in holdings.spans):
         name = key[0]
         shard_map = find_map(checkpoint.header.get("universal_checkpoint_info"), name) if checkpoint.tp > 1 else None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from pathlib import Path
 from typing import Any
 
 from harness.checkpoint.contents import WHOLE_STATE
 from harness.checkpoint.holdings import Holdings, checked_state, flat_states, not_understood
+from harness.checkpoint.stored import flattened
 from harness.errors import CheckpointError
 from harness.reference.muon import MOMENTUM
 from harness.scenario.settings import offloads_optimizer
@@ -43,6 +45,7 @@ def read_zero12(header: dict[str, Any], shards: Shards) -> Holdings:
             holdings.group_of[name], holdings.shapes[name], offsets[name] = group, tuple(shape), end
             end += math.prod(shape) + gap
         size = -(-end // (_ALIGNMENT * len(shards))) * _ALIGNMENT
+        names, starts = list(offsets), list(offsets.values())
         for rank, (file, shard) in enumerate(shards):
             low, high = rank * size, min((rank + 1) * size, end)
             inner, master = inner_state(shard), shard["single_partition_of_fp32_groups"][group]
@@ -51,7 +54,8 @@ def read_zero12(header: dict[str, Any], shards: Shards) -> Holdings:
                     f"{file}: group {group} has {len(master)} weights here, and {size} by the model file"
                 )
             state = checked_state(inner["state"].get(inner["param_groups"][group]["params"][0], {}), group, file)
-            sizes = {name: math.prod(shapes[name]) for name in shapes}
+            near = names[max(0, bisect.bisect_right(starts, low) - 1) : bisect.bisect_left(starts, high)]
+            sizes = {name: math.prod(shapes[name]) for name in near}
             held = {name: n for name, n in sizes.items() if n and offsets[name] < high and offsets[name] + n > low}
             # Optimizer offload and BF16_Optimizer, which writes no zero_stage, partition the momentum like any state.
             by_matrix = holdings.groups[group].get("use_muon") and "zero_stage" in shard
@@ -72,8 +76,10 @@ def _add_whole_momenta(holdings: Holdings, momentum: Any, held: dict[str, int], 
         return
     if momentum.shape != (sum(held.values()),):
         raise not_understood(file, MOMENTUM, group, momentum.numel(), f"{sum(held.values())} (whole matrices)")
-    for name, matrix in zip(held, momentum.split(list(held.values())), strict=True):
-        holdings.add_span((name, MOMENTUM), 0, matrix, file)
+    start = 0
+    for name, size in held.items():
+        holdings.add_span((name, MOMENTUM), 0, momentum[start : start + size], file)
+        start += size
 
 
 def read_zero3(models: Shards, shards: Shards) -> Holdings:
@@ -104,7 +110,8 @@ def read_zero3(models: Shards, shards: Shards) -> Holdings:
             length, real = _part(shape, rank, len(models))
             if real and name not in holdings.group_of:  # one that was frozen later keeps its master weights
                 holdings.shapes[name] = tuple(shape)
-                holdings.add_span((name, FROZEN), rank * length, model["frozen_param_fragments"][name][:real], file)
+                fragment = flattened(model["frozen_param_fragments"][name])
+                holdings.add_span((name, FROZEN), rank * length, fragment[:real], file)
     return holdings
 
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 from harness.checkpoint import integrity
+from harness.checkpoint.changes import Watch
 from harness.checkpoint.contents import Checkpoint
 from harness.checkpoint.folders import locate
 from harness.checkpoint.native import open_native
-from harness.checkpoint.universal import open_universal
+from harness.checkpoint.universal import GLOBAL_FILE, open_universal
 from harness.errors import CheckpointError
 
 
-def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True) -> Checkpoint:
-    """Reads no tensor, and so checks no tensor's CRC: call `verify` for that."""
+def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True, watch: Watch | None = None) -> Checkpoint:
+    """Reads no tensor, and so checks no tensor's CRC."""
     listing = locate(path)
+    if watch:
+        watch.add([*listing.models.values(), *listing.optimizers.values(), listing.folder / GLOBAL_FILE])
     try:
         return open_universal(listing) if listing.is_universal else open_native(listing, strict)
     except (
@@ -40,8 +42,3 @@ def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True) -> Che
 
 def default_workers() -> int:
     return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
-
-
-def verify(checkpoint: Checkpoint) -> None:
-    with ThreadPoolExecutor(default_workers()) as pool:
-        list(pool.map(integrity.verify, checkpoint.files))

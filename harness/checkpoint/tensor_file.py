@@ -1,4 +1,4 @@
-"""Writes one tensor as a file that `torch.load` reads, straight from the mapped stretches that make it up.
+"""Writes one tensor as a file that `torch.load` reads, straight from the stretches that make it up.
 
 `torch.save` would need them joined in memory first, and reports a full disk without its cause.
 """
@@ -20,6 +20,8 @@ from typing import Any
 import torch
 from zlib_ng.zlib_ng import crc32
 
+from harness.checkpoint.stored import CHUNK, AnyTensor, chunks, tensor_of, unreadable
+
 _ALIGNMENT = 64  # of a tensor in its file, as torch has it
 _STORAGE = object()
 
@@ -27,45 +29,69 @@ _STORAGE = object()
 _LOCAL = struct.Struct("<4s5H3L2H")
 _CENTRAL = struct.Struct("<4s6H3L5H2L")
 _ZIP64, _SEE_EXTRA, _EPOCH = 45, 0xFFFFFFFF, 0x21
-_MOST_BUFFERS = 1024  # that one system call takes
-_MOST_BYTES = 256 << 10  # in one system call. Much larger writes are slower for each byte.
+_ELEMENTS = b"state/data/0"
 
 
-def write(path: str | Path, parts: Sequence[torch.Tensor], shape: tuple[int, ...], key: str | None) -> None:
+def write(path: str | Path, parts: Sequence[AnyTensor], shape: tuple[int, ...], key: str | None) -> None:
     """`parts` are flat, of one type, and lie end to end. The file holds `{key: tensor}`, or the bare tensor."""
-    opening, directory = _opening(parts[0].dtype, shape, key)
-    contents = [_bytes_of(part) for part in parts if part.numel()]
-    header, entry = _record(b"state/data/0", contents, len(opening))
-    end = len(opening) + len(header) + sum(map(len, contents))
-    _write_all(path, [opening + header, *contents, _ending(directory + entry, 4, end)])
-
-
-def _bytes_of(part: torch.Tensor) -> memoryview:
-    known_to_numpy = part if part.dtype == torch.float32 else part.contiguous().view(torch.uint8)
-    return known_to_numpy.contiguous().numpy().data.cast("B")
-
-
-def _write_all(path: str | Path, buffers: list[Any]) -> None:
-    """In few system calls: at each of them, the threads queue for the interpreter's lock."""
+    dtype = parts[0].dtype
+    size = math.prod(shape) * dtype.itemsize
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
-        while buffers:
-            written = os.writev(descriptor, _first_of(buffers))
-            while buffers and written >= len(buffers[0]):
-                written -= len(buffers.pop(0))
-            if written:
-                buffers[0] = buffers[0][written:]
+        if size <= CHUNK:  # in one system call: at each of them, the threads queue for the interpreter's lock
+            elements = next(chunks(parts, size), b"")
+            before, after = _frame(dtype, shape, key, crc32(elements))
+            _write_all(descriptor, [before, elements, after])
+            return
+        crc = 0
+        _write_all(descriptor, [_frame(dtype, shape, key, crc)[0]])
+        for chunk in chunks(parts, CHUNK):
+            crc = crc32(chunk, crc)
+            _write_all(descriptor, [chunk])
+        before, after = _frame(dtype, shape, key, crc)
+        _write_all(descriptor, [after])
+        os.lseek(descriptor, 0, os.SEEK_SET)  # the CRC comes before the elements too
+        _write_all(descriptor, [before])
     finally:
         os.close(descriptor)
 
 
-def _first_of(buffers: list[Any]) -> list[Any]:
-    taken, room = [], _MOST_BYTES
-    for buffer in buffers[:_MOST_BUFFERS]:
-        taken.append(buffer[:room])
-        if (room := room - len(buffer)) <= 0:
-            break
-    return taken
+def read_small(path: Path, shape: tuple[int, ...]) -> torch.Tensor | None:
+    """The fp32 state of this shape, or the count, if the file is byte for byte what `write` makes of it.
+
+    Unpickling a small file takes several times as long.
+    """
+    try:
+        with io.FileIO(path) as file:
+            content = file.read(2 * CHUNK)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    for form in ((torch.float32, shape, "param"), (torch.float32, (), None)):
+        if content.startswith(_opening(*form)[0]):
+            start = len(_frame(*form, 0)[0])
+            elements = bytearray(content[start : start + 4 * math.prod(form[1])])
+            before, after = _frame(*form, crc32(elements))
+            if content == before + elements + after:
+                return tensor_of(elements, torch.float32).view(form[1])
+    return None
+
+
+def _write_all(descriptor: int, buffers: list[Any]) -> None:
+    while buffers:
+        written = os.writev(descriptor, buffers)
+        while buffers and written >= len(buffers[0]):
+            written -= len(buffers.pop(0))
+        if written:
+            buffers[0] = buffers[0][written:]
+
+
+@functools.lru_cache(maxsize=1024)
+def _frame(dtype: torch.dtype, shape: tuple[int, ...], key: str | None, crc: int) -> tuple[bytes, bytes]:
+    """What the file holds before its elements, and after them."""
+    opening, directory = _opening(dtype, shape, key)
+    size = math.prod(shape) * dtype.itemsize
+    header, entry = _record(_ELEMENTS, size, crc, len(opening))
+    return opening + header, _ending(directory + entry, 4, len(opening) + len(header) + size)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,16 +100,13 @@ def _opening(dtype: torch.dtype, shape: tuple[int, ...], key: str | None) -> tup
     records = {b"data.pkl": _description(dtype, shape, key), b"byteorder": sys.byteorder.encode(), b"version": b"3\n"}
     opening = directory = b""
     for name, content in records.items():
-        header, entry = _record(b"state/" + name, [content], len(opening))
+        header, entry = _record(b"state/" + name, len(content), crc32(content), len(opening))
         opening, directory = opening + header + content, directory + entry
     return opening, directory
 
 
-def _record(name: bytes, contents: list[Any], start: int) -> tuple[bytes, bytes]:
+def _record(name: bytes, size: int, crc: int, start: int) -> tuple[bytes, bytes]:
     """The header of a record at `start`, and its entry in the directory."""
-    size, crc = sum(map(len, contents)), 0
-    for content in contents:
-        crc = crc32(content, crc)
     sizes = struct.pack("<2H2Q", 1, 16, size, size)
     padding = -(start + _LOCAL.size + len(name) + len(sizes) + 4) % _ALIGNMENT
     extra = sizes + struct.pack("<2sH", b"FB", padding) + bytes(padding)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,26 @@ from harness.checkpoint import pickles, tensor_file
 from harness.checkpoint.contents import STAMP, Checkpoint, Scalar
 from harness.checkpoint.folders import Listing
 from harness.checkpoint.model_file import begin, module_weights, read_model_file
+from harness.checkpoint.stand_ins import Plain, with_tensors
+from harness.checkpoint.stored import CHUNK, AnyTensor, Stored, flattened, joined, loaded
 from harness.errors import CheckpointError
 from harness.state.snapshot import BUFFER, FROZEN, MASTER, Key
 
 FORMAT = 1
 GLOBAL_FILE = Path("zero", "optimizer_state.pt")
+STOCK_STATES = ("fp32", "exp_avg", "exp_avg_sq", "step")  # all that DeepSpeed's converter writes
+_LONGEST_NAME = 255  # bytes, on the usual file systems
 
 
 def state_file(key: Key) -> str:
     name, state = key
     if not name or "/" in name or name in (".", "..", GLOBAL_FILE.name) or "\0" in name + state:
         raise CheckpointError(f"a parameter is named {name!r}, which cannot name a folder")
+    if len(os.fsencode(name)) > _LONGEST_NAME or len(os.fsencode(f"{state}.pt")) > _LONGEST_NAME:
+        raise CheckpointError(
+            f"state {state!r} of {name}: the universal format names a folder after each parameter and a file after "
+            f"each state, and such a name can have at most {_LONGEST_NAME} bytes"
+        )
     return f"zero/{name}/{MASTER if state == FROZEN else state}.pt"
 
 
@@ -32,13 +43,21 @@ def write_state(checkpoint: Checkpoint, key: Key, folder: Path) -> None:
     value = checkpoint.stretches.get(key, checkpoint.entries[key])()
     if not isinstance(value, Scalar):
         parts = value if isinstance(value, list) else [value.reshape(-1)]
-        if key[1] == FROZEN and parts[0].is_floating_point() and parts[0].element_size() < 4:
-            parts = [part.float() for part in parts]
+        if key[1] == FROZEN:
+            parts = _widened(parts)
         tensor_file.write(path, parts, checkpoint.shapes[key[0]], "param")
     elif isinstance(value.value, torch.Tensor):
         tensor_file.write(path, [value.value.detach().reshape(1)], (), None)
     else:
         pickles.save(value.value, Path(path))
+
+
+def _widened(parts: list[AnyTensor]) -> list[AnyTensor]:
+    """In fp32, unless it holds a NaN, as 4-bit weights packed in a bf16 tensor do: narrowing one rewrites its bits."""
+    if parts[0].dtype not in (torch.bfloat16, torch.float16):
+        return parts
+    whole = joined(parts)
+    return [whole if whole.isnan().any() else whole.float()]
 
 
 def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -62,16 +81,19 @@ def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
             "shapes": checkpoint.shapes,
         },
     }
-    if isinstance(checkpoint.loss_scaler, pickles.Plain):
+    if isinstance(checkpoint.loss_scaler, Plain):
         content |= {"loss_scaler": checkpoint.loss_scaler, "dynamic_loss_scale": checkpoint.loss_scaler.dynamic}  # type: ignore[attr-defined]
     return content if checkpoint.clip is None else content | {"clip_grad": checkpoint.clip}
 
 
 def open_universal(listing: Listing) -> Checkpoint:
     checkpoint = begin(listing, "universal")
-    saved = pickles.load(listing.folder / GLOBAL_FILE)
+    saved = checkpoint.index = pickles.load(listing.folder / GLOBAL_FILE, lazy=True)
     checkpoint.loss_scaler, checkpoint.clip = saved.get("loss_scaler"), saved.get("clip_grad")
-    checkpoint.groups = [{k: v for k, v in group.items() if k != "params"} for group in saved["param_groups"]]
+    checkpoint.groups = [
+        {k: v for k, v in group.items() if k not in ("params", "param_names")}
+        for group in with_tensors(saved["param_groups"])
+    ]
     if STAMP in saved:
         if saved[STAMP]["format"] > FORMAT:
             raise CheckpointError(
@@ -86,9 +108,12 @@ def open_universal(listing: Listing) -> Checkpoint:
         keys = [(name, state) for name, states in saved[STAMP]["states"].items() for state in states]
     else:
         keys = _stock_keys(checkpoint, saved)
-    for key in keys:
-        checkpoint.entries[key] = functools.partial(_read, listing.folder / state_file(key), checkpoint.shapes[key[0]])
     states = [listing.folder / state_file(key) for key in keys]
+    for key, file in zip(keys, states, strict=True):
+        shape = tuple(checkpoint.shapes[key[0]])
+        checkpoint.entries[key] = functools.partial(_read, file, shape)
+        if not is_small(shape):
+            checkpoint.stretches[key] = functools.partial(_stretches, file, shape)
     checkpoint.files = [listing.folder / GLOBAL_FILE, *states, *checkpoint.model_files]
     if missing := next((file for file in checkpoint.files if not file.is_file()), None):
         raise CheckpointError(f"{missing}: the file is missing")
@@ -100,9 +125,7 @@ def _stock_keys(checkpoint: Checkpoint, saved: dict[str, Any]) -> list[Key]:
     group_of = {flat: index for index, group in enumerate(saved["param_groups"]) for flat in group["params"]}
     models = [checkpoint.header, *map(read_model_file, checkpoint.model_files[1:])]
     flat_of = {name: flat for model in models for flat, shapes in enumerate(model["param_shapes"]) for name in shapes}
-    checkpoint.members = [
-        [n for n, f in flat_of.items() if group_of[f] == index] for index in range(len(checkpoint.groups))
-    ]
+    checkpoint.set_members({name: group_of[flat] for name, flat in flat_of.items()})
     local_shapes = {name: shape for shapes in checkpoint.header["param_shapes"] for name, shape in shapes.items()}
     frozen = [
         name for name, weight in module_weights(checkpoint.header).items() if name not in flat_of and weight.numel()
@@ -119,15 +142,37 @@ def _stock_keys(checkpoint: Checkpoint, saved: dict[str, Any]) -> list[Key]:
         if state == MASTER and checkpoint.tp == 1:
             checkpoint.shapes[name] = tuple(local_shapes[name])  # its files from ZeRO-3 are flat
         elif state in (MASTER, FROZEN):
-            checkpoint.shapes[name] = tuple(pickles.load(checkpoint.folder / state_file((name, state)))["param"].shape)
+            content = pickles.load(checkpoint.folder / state_file((name, state)), lazy=True)
+            checkpoint.shapes[name] = tuple(content["param"].shape)
     return keys
 
 
+def is_small(shape: tuple[int, ...]) -> bool:
+    """The CRCs of a small parameter's file are checked whenever it is read."""
+    return 4 * math.prod(shape) <= CHUNK
+
+
 def _read(file: Path, shape: tuple[int, ...]) -> torch.Tensor | Scalar:
-    content = pickles.load(file)
-    tensor = content.get("param") if isinstance(content, dict) else content
+    if shape and is_small(shape) and (quick := tensor_file.read_small(file, shape)) is not None:
+        return quick if quick.ndim else Scalar(quick)
+    found = _state(file, shape)
+    if isinstance(found, Scalar):
+        return found
+    tensor = found.mapped() if isinstance(found, Stored) and not is_small(shape) else loaded(found)
+    return tensor.view(shape) if tensor.ndim == 1 else tensor
+
+
+def _stretches(file: Path, shape: tuple[int, ...]) -> list[AnyTensor]:
+    """None for a count."""
+    found = _state(file, shape)
+    return [] if isinstance(found, Scalar) else [flattened(found)]
+
+
+def _state(file: Path, shape: tuple[int, ...]) -> AnyTensor | Scalar:
+    content = pickles.load(file, lazy=True, verify=is_small(shape))
     if not isinstance(content, dict) and getattr(content, "ndim", 0) == 0:
         return Scalar(content)
-    if not isinstance(tensor, torch.Tensor) or tensor.numel() != torch.Size(shape).numel():
+    tensor = content.get("param") if isinstance(content, dict) else content
+    if not isinstance(tensor, AnyTensor) or tensor.numel() != math.prod(shape):
         raise CheckpointError(f"{file}: it does not hold a tensor of the parameter's shape, {list(shape)}")
-    return tensor.detach().view(shape) if tensor.ndim == 1 else tensor.detach()
+    return tensor

@@ -1,0 +1,128 @@
+"""Tells what a converter wrote, ours or DeepSpeed's, from everything else. Nothing else may be deleted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoint import integrity, pickles
+from harness.checkpoint.contents import STAMP
+from harness.checkpoint.folders import model_file_name
+from harness.checkpoint.universal import GLOBAL_FILE, STOCK_STATES, state_file
+from harness.errors import CheckpointError
+
+_STOCK_FRAGMENT = re.compile(rf"tmp/([^/]+)/\d+/(?:{'|'.join(STOCK_STATES)})\.\d{{2,}}")
+_STOCK_FRAGMENT_FOLDER = re.compile(r"tmp(?:/([^/]+)(?:/\d+)?)?")
+_OUR_SAVED_NAMES = ("state.pt", "archive.pt")
+_UNREADABLE = (CheckpointError, LookupError, TypeError, AttributeError)
+
+
+@dataclass
+class Claim:
+    """The files that a conversion has listed, and the parameters whose states the stock converter may have written."""
+
+    files: set[str] = field(default_factory=set)
+    parameters: set[str] = field(default_factory=set)
+
+    def __or__(self, other: Claim) -> Claim:
+        return Claim(self.files | other.files, self.parameters | other.parameters)
+
+    def covers_file(self, name: str) -> bool:
+        if name in self.files:
+            return True
+        if fragment := _STOCK_FRAGMENT.fullmatch(name):
+            return fragment[1] in self.parameters
+        folder, _, own_name = name.rpartition("/")
+        return self._is_a_parameters(folder) and own_name in {f"{state}.pt" for state in STOCK_STATES}
+
+    def covers_folder(self, name: str) -> bool:
+        if fragments := _STOCK_FRAGMENT_FOLDER.fullmatch(name):
+            return fragments[1] is None or fragments[1] in self.parameters
+        return name == "zero" or self._is_a_parameters(name)
+
+    def _is_a_parameters(self, folder: str) -> bool:
+        return folder.startswith("zero/") and folder.removeprefix("zero/") in self.parameters
+
+
+def claim_of(keys: Iterable[tuple[str, str]], tp: int) -> Claim:
+    """What our converter writes for these states."""
+    claim = Claim({GLOBAL_FILE.as_posix(), *(model_file_name(rank, dp) for rank in range(tp) for dp in (None, 0))})
+    for key in keys:
+        claim.files.add(state_file(key))
+        claim.parameters.add(key[0])
+    return claim
+
+
+def claim_in(folder: Path) -> Claim:
+    """What the index and the model file of a converted folder say is there. Nothing, if they cannot be read."""
+    try:
+        index = pickles.load(folder / GLOBAL_FILE, lazy=True)
+        if not isinstance(index["param_groups"], list):
+            return Claim()
+        header = _first_model_file(folder)
+        tp = header.get("mp_world_size", 1)
+        if STAMP in index:
+            return claim_of(((name, state) for name, own in index[STAMP]["states"].items() for state in own), tp)
+        dp_ranks = range(header.get("dp_world_size", 0)) if index.get("zero_stage") == 3 else [None]
+        models = {model_file_name(tp_rank, dp_rank) for tp_rank in range(tp) for dp_rank in dp_ranks}
+        trained = {name for shapes in header.get("param_shapes") or () for name in shapes}
+        return Claim({GLOBAL_FILE.as_posix(), *models}, trained | set(header.get("module") or ()))
+    except _UNREADABLE:
+        return Claim()
+
+
+def _first_model_file(folder: Path) -> dict[str, Any]:
+    for dp_rank in (None, 0):
+        with contextlib.suppress(CheckpointError):
+            return pickles.load(folder / model_file_name(0, dp_rank), lazy=True)
+    return {}
+
+
+@dataclass
+class Inventory:
+    """A folder's entries by their relative names. Each folder comes before what it holds."""
+
+    files: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+    strangers: list[str] = field(default_factory=list)
+
+
+def take_inventory(folder: Path, claim: Claim) -> Inventory:
+    """No converter makes a link, so none is followed."""
+    inventory, waiting = Inventory(), [""]
+    while waiting:
+        prefix = waiting.pop()
+        with os.scandir(f"{folder}/{prefix}") as entries:
+            for entry in entries:
+                name = prefix + entry.name
+                if entry.is_dir(follow_symlinks=False) and claim.covers_folder(name):
+                    inventory.folders.append(name)
+                    waiting.append(f"{name}/")
+                elif entry.is_file(follow_symlinks=False) and claim.covers_file(name):
+                    inventory.files.append(name)
+                else:
+                    inventory.strangers.append(name)
+    if "zero" not in inventory.folders:  # which every conversion makes first: these model files are a trainer's
+        inventory.strangers += [name for name in inventory.files if "/" not in name]
+        inventory.files = [name for name in inventory.files if "/" in name]
+    return inventory
+
+
+def overwritten(folder: Path, files: Iterable[str], listed: set[str]) -> list[str]:
+    """Those of the files that have the right name, but were saved by another hand. `torch.save` signs with the name."""
+    found = []
+    for name in files:
+        if name.startswith("zero/"):
+            signature = integrity.saved_name(folder / name)
+            is_ours = name in listed and name != GLOBAL_FILE.as_posix()
+            allowed = _OUR_SAVED_NAMES if is_ours else (*_OUR_SAVED_NAMES, name.rpartition("/")[2])
+            if signature not in allowed:
+                found.append(name)
+        elif "/" not in name and integrity.saved_name(folder / name) is None:
+            found.append(name)
+    return found
