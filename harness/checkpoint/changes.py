@@ -12,12 +12,13 @@ from harness.errors import CheckpointError
 
 class Watch:
     def __init__(self) -> None:
-        self._marks: dict[Path, tuple[int, ...] | None] = {}
+        self._marks: dict[str, tuple[int, ...] | None] = {}
 
-    def add(self, paths: Iterable[Path]) -> None:
+    def add(self, paths: Iterable[Path | str]) -> None:
         """Call it before they are read."""
-        for path in paths:
-            self._marks.setdefault(path, _mark(path))
+        for path in map(str, paths):
+            if path not in self._marks:
+                self._marks[path] = _mark(path)
 
     def check(self) -> None:
         for path, mark in self._marks.items():
@@ -36,7 +37,7 @@ class Watch:
             raise
 
 
-def _mark(path: Path) -> tuple[int, ...] | None:
+def _mark(path: str) -> tuple[int, ...] | None:
     """The change time is there for a writer that puts the modification time back."""
     try:
         status = os.stat(path)  # noqa: PTH116  (faster, over many thousands of files)

@@ -47,6 +47,7 @@ class Checkpoint:
     models: dict[tuple[int, int], tuple[Path, dict[str, Any]]] = field(default_factory=dict)
     shards: dict[tuple[int, int], tuple[Path, dict[str, Any]]] = field(default_factory=dict)
     index: dict[str, Any] = field(default_factory=dict)  # of a universal checkpoint: zero/optimizer_state.pt
+    remarks: dict[str, dict[Any, Any]] = field(default_factory=dict)  # by file that was read, its keys beside the state
     loss_scaler: Any = None
     clip: float | None = None
 

@@ -74,7 +74,11 @@ def locate(path: str | os.PathLike[str]) -> Listing:
 
 def _is_checkpoint(path: Path) -> bool:
     """A hidden one is a conversion that has not finished."""
-    return not path.name.startswith(".") and any(path.glob("*mp_rank_*_model_states.pt"))
+    return not path.name.startswith(".") and holds_checkpoint(path)
+
+
+def holds_checkpoint(path: Path) -> bool:
+    return any(path.glob("*mp_rank_*_model_states.pt"))
 
 
 def _list(folder: Path) -> Listing:

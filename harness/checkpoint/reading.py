@@ -12,6 +12,9 @@ from harness.checkpoint.native import open_native
 from harness.checkpoint.universal import GLOBAL_FILE, open_universal
 from harness.errors import CheckpointError
 
+# What a file raises that has the wrong thing under one of DeepSpeed's keys.
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
+
 
 def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True, watch: Watch | None = None) -> Checkpoint:
     """Reads no tensor, and so checks no tensor's CRC."""
@@ -20,15 +23,7 @@ def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True, watch:
         watch.add([*listing.models.values(), *listing.optimizers.values(), listing.folder / GLOBAL_FILE])
     try:
         return open_universal(listing) if listing.is_universal else open_native(listing, strict)
-    except (
-        CheckpointError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        RuntimeError,
-    ) as error:
+    except (CheckpointError, *MALFORMED) as error:
         # A flipped byte can show as any kind of nonsense, and the CRC names its real cause.
         for file in (*listing.models.values(), *listing.optimizers.values()):
             integrity.verify(file)

@@ -40,6 +40,11 @@ class ShardMap:
     def shard_size(self, rank: int) -> int:
         return math.prod(self.ranks[rank]["shard_shape"])
 
+    def scales_exactly(self) -> bool:
+        """Whether joining the shards and splitting them again gives the same bits."""
+        scales = (piece.get("scale", 1.0) for held in self.ranks.values() for piece in held["pieces"])
+        return all(math.frexp(scale)[0] == 0.5 for scale in scales)
+
     def join(self, shards: dict[int, torch.Tensor], state: str) -> torch.Tensor:
         dtypes = {shard.dtype for shard in shards.values()}
         whole = torch.empty(math.prod(self.shape), dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32)

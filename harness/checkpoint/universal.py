@@ -67,7 +67,8 @@ def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
     for name, state in checkpoint.entries:
         if state != BUFFER:
             states.setdefault(name, []).append(state)
-    steps = (checkpoint.read(key) for key in checkpoint.entries if key[1] == "step" and key not in checkpoint.stretches)
+    found = (read() for key, read in checkpoint.entries.items() if key[1] == "step")
+    steps = (step.value for step in found if isinstance(step, Scalar))
     first = dict(enumerate({"step": step} for step in itertools.islice(steps, 1)))
     content = {
         "ds_version": checkpoint.header["ds_version"],
@@ -111,9 +112,9 @@ def open_universal(listing: Listing) -> Checkpoint:
     states = [listing.folder / state_file(key) for key in keys]
     for key, file in zip(keys, states, strict=True):
         shape = tuple(checkpoint.shapes[key[0]])
-        checkpoint.entries[key] = functools.partial(_read, file, shape)
+        checkpoint.entries[key] = functools.partial(_read, file, shape, checkpoint.remarks)
         if not is_small(shape):
-            checkpoint.stretches[key] = functools.partial(_stretches, file, shape)
+            checkpoint.stretches[key] = functools.partial(_stretches, file, shape, checkpoint.remarks)
     checkpoint.files = [listing.folder / GLOBAL_FILE, *states, *checkpoint.model_files]
     if missing := next((file for file in checkpoint.files if not file.is_file()), None):
         raise CheckpointError(f"{missing}: the file is missing")
@@ -152,27 +153,33 @@ def is_small(shape: tuple[int, ...]) -> bool:
     return 4 * math.prod(shape) <= CHUNK
 
 
-def _read(file: Path, shape: tuple[int, ...]) -> torch.Tensor | Scalar:
+def _read(file: Path, shape: tuple[int, ...], remarks: dict[str, Any]) -> torch.Tensor | Scalar:
     if shape and is_small(shape) and (quick := tensor_file.read_small(file, shape)) is not None:
         return quick if quick.ndim else Scalar(quick)
-    found = _state(file, shape)
+    found = _state(file, shape, remarks)
     if isinstance(found, Scalar):
         return found
     tensor = found.mapped() if isinstance(found, Stored) and not is_small(shape) else loaded(found)
     return tensor.view(shape) if tensor.ndim == 1 else tensor
 
 
-def _stretches(file: Path, shape: tuple[int, ...]) -> list[AnyTensor]:
-    """None for a count."""
-    found = _state(file, shape)
-    return [] if isinstance(found, Scalar) else [flattened(found)]
+def _stretches(file: Path, shape: tuple[int, ...], remarks: dict[str, Any]) -> list[AnyTensor]:
+    """A count has none."""
+    found = _state(file, shape, remarks)
+    if isinstance(found, Scalar):
+        return []
+    if found.ndim != 1 and tuple(found.shape) != shape:
+        raise CheckpointError(f"{file}: it holds a tensor of shape {list(found.shape)}, and not {list(shape)}")
+    return [flattened(found)]
 
 
-def _state(file: Path, shape: tuple[int, ...]) -> AnyTensor | Scalar:
+def _state(file: Path, shape: tuple[int, ...], remarks: dict[str, Any]) -> AnyTensor | Scalar:
     content = pickles.load(file, lazy=True, verify=is_small(shape))
     if not isinstance(content, dict) and getattr(content, "ndim", 0) == 0:
         return Scalar(content)
     tensor = content.get("param") if isinstance(content, dict) else content
     if not isinstance(tensor, AnyTensor) or tensor.numel() != math.prod(shape):
         raise CheckpointError(f"{file}: it does not hold a tensor of the parameter's shape, {list(shape)}")
+    if isinstance(content, dict) and len(content) > 1:
+        remarks["/".join(file.parts[-3:])] = {key: value for key, value in content.items() if key != "param"}
     return tensor

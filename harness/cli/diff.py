@@ -12,6 +12,7 @@ from harness.report.files import write_json
 from harness.report.text import printable
 
 _SHOWN = 30
+_LONGEST_LIST = 200
 
 
 @click.command("diff")
@@ -23,6 +24,7 @@ def command(a: Path, b: Path, strict: bool, json_file: Path | None) -> int:
     """Compare two checkpoints, bit for bit.
 
     Each may be native or universal, of any layout. A is taken as what is expected, so "missing" means missing from B.
+    Trainer's and Accelerate's files beside them are compared too. What is not compared is listed under the verdict.
     """
     from harness.checkpoint.comparison import diff
 
@@ -38,10 +40,14 @@ def command(a: Path, b: Path, strict: bool, json_file: Path | None) -> int:
         else f"{len(differences)} state{'s differ' if len(differences) > 1 else ' differs'}"
     )
     click.echo(f"{verdict}; {comparison.elements:,} elements compared")
+    for line in comparison.not_compared:
+        click.echo(printable(f"not compared: {_shortened(line)}"))
     if json_file:
-        listed = [asdict(difference) for difference in differences]
-        write_json(
-            json_file,
-            {"version": 1, "passed": comparison.passed, "elements": comparison.elements, "differences": listed},
-        )
+        found = {"differences": list(map(asdict, differences)), "not_compared": comparison.not_compared}
+        write_json(json_file, {"version": 1, "passed": comparison.passed, "elements": comparison.elements, **found})
     return 0 if comparison.passed else 1
+
+
+def _shortened(line: str) -> str:
+    what, _, why = line.rpartition(": ")
+    return line if len(what) <= _LONGEST_LIST else f"{what[:_LONGEST_LIST]}... (--json lists them all): {why}"

@@ -1,0 +1,1 @@
+"""The parts of `diff`: each takes one kind of thing that a checkpoint holds."""
