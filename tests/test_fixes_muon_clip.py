@@ -157,13 +157,14 @@ def test_two_engines_do_not_mix_and_hold_no_gradient_after_the_step(session):
 
 
 def applied_after_backward():
-    engine = initialize(config(2, OPTIMIZER, CLIP))
-    engine.backward(engine(**batch(0))["loss"])
+    engine = initialize(config(2, OPTIMIZER, CLIP), torch.nn.Linear(2, 1))  # rank 1 holds none of this matrix
+    engine.backward(engine(torch.ones(1, 2)).sum())
     harness.fixes.apply()
     with pytest.raises(harness.HarnessError) as raised:
         engine.step()
+    torch.distributed.barrier()
     return str(raised.value)
 
 
-def test_gradients_that_muon_has_already_replaced_are_refused(session):
-    assert "must be applied before backward" in on_ranks(session, applied_after_backward, ranks=1)
+def test_gradients_that_muon_has_already_replaced_are_refused_on_every_rank(session):
+    assert "must be applied before backward" in on_ranks(session, applied_after_backward, seconds=60)

@@ -202,6 +202,51 @@ def test_a_flipped_bit_in_a_universal_checkpoint_is_refused_by_every_rank(sessio
     assert f"{file}: the file is damaged" in on_ranks(session, misfit, folder, None)
 
 
+def refusals_by_rank(folder, damage):
+    """Only rank 1's partition holds the last layer."""
+    harness.fixes.apply()
+    if torch.distributed.get_rank() == 0:
+        states = folder / "converted" / "zero" / "last.bias"
+        if damage == "count":
+            torch.save(torch.tensor(7.0), states / "step.pt")
+        else:
+            torch.save({"param": torch.zeros(2)}, states / f"{damage}.pt")
+    messages = [None, None]
+    torch.distributed.all_gather_object(messages, refusal(initialize(config(2, ADAMW, universal=True)), folder))
+    return messages
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"), [("count", "'step' differs between"), ("fp32", "fp32.pt"), ("exp_avg", "exp_avg.pt")]
+)
+def test_a_misfit_that_one_rank_sees_is_refused_by_all(session, tmp_path, damage, message):
+    on_ranks(session, save, tmp_path, optimizer=ADAMW, ranks=1)
+    harness.convert(tmp_path, tmp_path / "converted")
+    first, second = on_ranks(session, refusals_by_rank, tmp_path, damage, seconds=60)
+    assert first == second
+    assert message in first
+
+
+def resume_a_padded_vocabulary(folder):
+    """The stock converter cuts such rows off, and DeepSpeed's loader puts zeros in their place."""
+    harness.fixes.apply()
+    engine = initialize(config(2, ADAMW))
+    train(engine)
+    padding = {"original_vocab_size": 4, "vocabulary_parameter_patterns": ["last.weight"]}
+    info = {"universal_checkpoint_version": 0.2, **padding}
+    engine.save_checkpoint(folder, client_state={"universal_checkpoint_info": info})
+    convert_with_stock(folder / "global_step1", folder / "stock")
+    resumed = initialize(config(2, ADAMW, universal=True), Model(seed=1))
+    with pytest.warns(RuntimeWarning, match="DeepSpeed's own loader is used"):
+        resumed.load_checkpoint(folder)
+    return engine.module.last.weight.detach(), resumed.module.last.weight.detach()
+
+
+def test_a_checkpoint_with_its_vocabularys_padding_cut_off_is_left_to_upstream(session, tmp_path):
+    saved, resumed = on_ranks(session, resume_a_padded_vocabulary, tmp_path, ranks=1)
+    assert torch.equal(resumed, torch.cat([saved[:4], torch.zeros(1, 12)]))
+
+
 def load_into_sgd(folder):
     save(folder, optimizer=ADAMW)
     harness.convert(src=folder, dst=folder / "converted")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from plain_training import MUON, PEAKS, ROWS, Model, batch, config, on_ranks, weights
+from plain_training import ADAMW, MUON, PEAKS, ROWS, Model, batch, config, on_ranks, warnings_of_fixes, weights
 
 import harness.fixes
 
@@ -29,7 +29,7 @@ def halving(optimizer):
     return torch.optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
 
 
-def with_accelerate(optimizer, peak="auto", fixes="all", callback=None, save=None, load=None, **layout):
+def with_accelerate(optimizer, peak="auto", fixes="all", callback=None, save=None, load=None, dummy_lr=None, **layout):
     from accelerate import Accelerator, DeepSpeedPlugin, PartialState
     from accelerate.utils import DummyOptim, DummyScheduler
 
@@ -39,7 +39,7 @@ def with_accelerate(optimizer, peak="auto", fixes="all", callback=None, save=Non
     PartialState(cpu=True)
     accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=False))
     model = Model(seed=1 if load else 0)
-    dummy = DummyOptim(model.parameters(), lr=optimizer["params"]["lr"])
+    dummy = DummyOptim(model.parameters(), lr=dummy_lr or optimizer["params"]["lr"])
     engine, _, _ = accelerator.prepare(model, dummy, DummyScheduler(dummy, lr_scheduler_callable=callback))
     if load:
         accelerator.load_state(str(load))
@@ -94,6 +94,19 @@ def test_explicit_rates_and_callbacks_behave_as_before(session, keywords, expect
     )
     assert peaks(fixed) == expected
     assert (fixed["rates"], fixed["losses"]) == (stock["rates"], stock["losses"])
+
+
+def with_another_rate_in_the_script(optimizer):
+    with warnings_of_fixes() as warned:
+        history = with_accelerate(optimizer, dummy_lr=2e-5)
+    return peaks(history), warned
+
+
+@pytest.mark.parametrize(("optimizer", "expected"), [(ADAMW, [2e-5]), (MUON, PEAKS)], ids=["one-rate", "two-rates"])
+def test_the_front_ends_peak_stands_unless_the_groups_rates_differ(session, optimizer, expected):
+    found, (warning,) = on_ranks(session, with_another_rate_in_the_script, optimizer, preload=ACCELERATE, ranks=1)
+    assert found == expected
+    assert "the front end's 2e-05" in warning
 
 
 def test_a_callbacks_scheduler_still_steers_adagrad_after_a_resume(session, tmp_path):

@@ -14,7 +14,7 @@ import torch
 from harness.fixes import coverage
 from harness.fixes.patching import BF16, UNFUSED, ZERO3, ZERO12, Fix, Wrapper
 
-_ADAGRAD = "torch.optim:Adagrad"
+_ADAGRAD = "torch.optim.adagrad:Adagrad"
 
 
 def _acts_on(wrapper: Any) -> bool:

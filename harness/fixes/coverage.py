@@ -6,10 +6,9 @@ SuperOffload does in a worker process. Each answer is the same on every rank.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-from harness.fixes.patching import BF16, ENGINE, FUSED, UNFUSED, ZERO3, ZERO12, Wrapper, find, warn
+from harness.fixes.patching import BF16, ENGINE, FUSED, UNFUSED, ZERO3, ZERO12, Wrapper, warn
 
 MUON_OPTIMIZER = "deepspeed.runtime.zero.muon.muon_optimizer:MuonWithAuxAdam"
 _PIPELINE_ENGINE = "deepspeed.runtime.pipe.engine:PipelineEngine"
@@ -25,15 +24,10 @@ def covers(fix: str, unknown: str | None, outcome: str = "DeepSpeed's own code i
     return not unknown
 
 
-@functools.cache
-def _class(target: str) -> type:
-    return getattr(*find(target))
-
-
 def unknown_class(instance: Any, *known: str) -> str | None:
-    if any(type(instance) is _class(target) for target in known):
-        return None
-    return f"the class {type(instance).__module__}.{type(instance).__qualname__}"
+    """By name, so that a subclass that has been put in the place of a known class is not taken for it."""
+    module, name = type(instance).__module__, type(instance).__qualname__
+    return None if f"{module}:{name}" in known else f"the class {module}.{name}"
 
 
 def unknown_wrapper(optimizer: Any) -> str | None:
