@@ -12,7 +12,8 @@ _TRACEBACK_LINES = 12
 BLAME = {
     "convert": "the universal checkpoint is not the state that was saved: the saver or the converter",
     "restore": "the state after the load is not the state that was saved: the loader",
-    "continue": "the resumed run parts from the uninterrupted one: state that was loaded but not used",
+    "continue": "the resumed run parts from the uninterrupted one: state that was loaded but not used, or a save "
+    "that changed the live run",
     "reference": "the step is not plain PyTorch's: the clipping, the schedule, the optimizer or the reduction",
 }
 
