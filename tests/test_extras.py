@@ -17,10 +17,12 @@ def test_accelerate_alone_is_not_enough(monkeypatch):
         require_extras(*case_of(ACCELERATE))
 
 
-def test_transformers_5_needs_a_newer_accelerate_than_4_does(monkeypatch):
+def test_trainer_and_transformers_5_need_a_newer_accelerate(monkeypatch):
     versions = {"accelerate": "1.0.1", "transformers": "4.57.1"}
     monkeypatch.setattr("importlib.metadata.version", versions.get)
     require_extras(*case_of(ACCELERATE))
+    with pytest.raises(HarnessError, match=r"needs accelerate 1\.3 or later"):
+        require_extras(*case_of(ACCELERATE | {"frontend": "trainer"}))
     versions["transformers"] = "5.0.0"
     with pytest.raises(HarnessError, match=r"needs accelerate 1\.1 or later"):
         require_extras(*case_of(ACCELERATE))

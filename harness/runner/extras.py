@@ -11,8 +11,8 @@ from harness.errors import HarnessError
 from harness.scenario.cases import Case
 from harness.scenario.schema import HuggingFace
 
-# Transformers 5 takes an older one for none at all.
-_OLDEST_ACCELERATE = Version("1.1")
+# By front end: from which Transformers on it cannot start without which Accelerate.
+_PAIRS = {"accelerate": (Version("5"), Version("1.1")), "trainer": (Version("4.57"), Version("1.3"))}
 
 
 def require_extras(case: Case) -> None:
@@ -23,7 +23,7 @@ def require_extras(case: Case) -> None:
         needs = ["transformers"]
     else:
         return
-    if trouble := _trouble(needs):
+    if trouble := _missing(needs) or _mismatch(scenario.frontend):
         extra = "accelerate" if scenario.frontend == "accelerate" else "transformers"
         raise HarnessError(
             f"{case.document.path}: {case.name} needs {trouble}. Install the harness with its [{extra}] extra, or "
@@ -31,16 +31,22 @@ def require_extras(case: Case) -> None:
         )
 
 
-def _trouble(needs: list[str]) -> str | None:
+def _missing(needs: list[str]) -> str | None:
     for package in needs:
         if importlib.util.find_spec(package) is None:
             return f"{package}, which is not installed"
-    if "accelerate" not in needs:
+    return None
+
+
+def _mismatch(frontend: str) -> str | None:
+    if frontend not in _PAIRS:
         return None
     try:
-        accelerate, transformers = (Version(importlib.metadata.version(package)) for package in needs)
+        transformers = Version(importlib.metadata.version("transformers"))
+        accelerate = Version(importlib.metadata.version("accelerate"))
     except importlib.metadata.PackageNotFoundError:  # a checkout on the import path
         return None
-    if transformers.major >= 5 and accelerate < _OLDEST_ACCELERATE:
-        return f"accelerate {_OLDEST_ACCELERATE} or later beside transformers {transformers}, and it is {accelerate}"
+    since, needed = _PAIRS[frontend]
+    if transformers >= since and accelerate < needed:
+        return f"accelerate {needed} or later beside transformers {transformers}, and it is {accelerate}"
     return None
