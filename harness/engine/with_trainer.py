@@ -76,6 +76,7 @@ def _arguments(run: RankRun) -> TrainingArguments:
     beta1, beta2 = optimizer.get("betas", (0.9, 0.999))
     if "betas" in optimizer:
         optimizer["betas"] = [beta1, beta2]
+    config.setdefault("fp16", {"enabled": False})  # or Transformers 4 casts the inputs of an fp32 run to fp16
     return TrainingArguments(
         output_dir=str(run.paths.saves),
         deepspeed=config,
