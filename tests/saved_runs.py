@@ -21,6 +21,9 @@ MODEL = "mp_rank_00_model_states.pt"
 ZERO3_MODEL = "zero_pp_rank_0_mp_rank_00_model_states.pt"
 
 
+OTHERS = FIXTURES / "others"
+
+
 def shard(dp_rank, tp_rank=0):
     return f"zero_pp_rank_{dp_rank}_mp_rank_{tp_rank:02d}_optim_states.pt"
 
@@ -35,6 +38,11 @@ def saved(run, step=3):
 
 def copy_of(run, folder, step=3):
     return Path(shutil.copytree(saved(run, step), folder / f"global_step{step}"))
+
+
+def copy_of_run(name, folder):
+    """A run in fixtures/checkpoints/others, with the files beside its checkpoint."""
+    return Path(shutil.copytree(OTHERS / name, folder / name))
 
 
 def live_state(run, step=3):

@@ -28,6 +28,16 @@ def test_the_examples_print_what_the_page_shows(tmp_path, monkeypatch, command):
 
 
 @pytest.mark.nightly
+def test_the_benchmark_of_growth_prints_a_row_for_each_size():
+    arguments = ["--ranks", "2,6", "--parameters", "5,50"]
+    ended = subprocess.run(
+        [sys.executable, ROOT / "benchmarks/convert_growth.py", *arguments], capture_output=True, text=True, timeout=600
+    )
+    assert ended.returncode == 0, ended.stderr[-3000:]
+    assert ended.stdout.count("| growth | 3.0x | 1.0x |") == ended.stdout.count("| growth | 1.0x | 10.0x |") == 2
+
+
+@pytest.mark.nightly
 def test_the_benchmark_prints_a_row_for_each_tool(tmp_path):
     arguments = ["--sizes", "1M", "--stages", "3", "--repeats", "1", "--folder", tmp_path]
     ended = subprocess.run(

@@ -21,7 +21,7 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, stric
         with watch.explaining():
             comparison = _compare(Side(first, strict, watch), Side(second, strict, watch), pool)
     except OSError as error:
-        raise unreadable(error.filename or first, error) from None
+        raise unreadable(error.filename or os.fspath(first), error) from None
     except MALFORMED as error:
         raise CheckpointError(
             f"{first} or {second}: its files are not laid out as DeepSpeed's are ({type(error).__name__}: {error})"

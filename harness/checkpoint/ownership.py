@@ -117,6 +117,8 @@ def overwritten(folder: Path, files: Iterable[str], listed: set[str]) -> list[st
     """Those of the files that have the right name, but were saved by another hand. `torch.save` signs with the name."""
     found = []
     for name in files:
+        if not (folder / name).stat().st_size:  # as a power cut leaves it, with nothing to lose
+            continue
         if name.startswith("zero/"):
             signature = integrity.saved_name(folder / name)
             is_ours = name in listed and name != GLOBAL_FILE.as_posix()

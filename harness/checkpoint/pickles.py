@@ -71,7 +71,8 @@ class _InertUnpickler(pickle.Unpickler):
         return Stored(self.path, self.locate(key, dtype, count), dtype, (count,))
 
     def _tensor_of_its_storages_type(self, storage: Stored, *rest: Any) -> Any:
-        return self._tensor(storage, *rest[:5], storage.dtype, *rest[5:])
+        arguments = (*rest[:5], storage.dtype, *rest[5:])
+        return self._tensor(storage, *arguments)
 
     def _tensor(
         self, storage: Stored, offset: int, shape: Any, strides: Any, _: Any, __: Any, dtype: Any, flags: Any = None

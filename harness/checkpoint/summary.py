@@ -6,13 +6,17 @@ import math
 import os
 from typing import Any
 
+from harness.checkpoint.changes import Watch
 from harness.checkpoint.reading import open_checkpoint
 from harness.scenario.settings import setting
 from harness.state import snapshot as names
 
 
 def summarise(path: str | os.PathLike[str], *, strict: bool = True) -> dict[str, Any]:
-    checkpoint = open_checkpoint(path, strict=strict)
+    watch = Watch()
+    with watch.explaining():
+        checkpoint = open_checkpoint(path, strict=strict, watch=watch)
+    watch.check()
     header, small = checkpoint.header, checkpoint.small_values()
     states = checkpoint.state_names()
 

@@ -42,7 +42,7 @@ def write_state(checkpoint: Checkpoint, key: Key, folder: Path) -> None:
     path = f"{folder}/{state_file(key)}"  # as text: a Path takes as long to build as a small file to write
     value = checkpoint.stretches.get(key, checkpoint.entries[key])()
     if not isinstance(value, Scalar):
-        parts = value if isinstance(value, list) else [value.reshape(-1)]
+        parts: list[AnyTensor] = value if isinstance(value, list) else [value.reshape(-1)]
         if key[1] == FROZEN:
             parts = _widened(parts)
         tensor_file.write(path, parts, checkpoint.shapes[key[0]], "param")
@@ -105,7 +105,8 @@ def open_universal(listing: Listing) -> Checkpoint:
                 f"{checkpoint.model_files[0]}: it is from step {checkpoint.header['global_steps']}, and "
                 f"{GLOBAL_FILE} from step {saved[STAMP]['global_steps']}"
             )
-        checkpoint.members, checkpoint.shapes = saved[STAMP]["groups"], saved[STAMP]["shapes"]
+        checkpoint.members = saved[STAMP]["groups"]
+        checkpoint.shapes = {name: saved[STAMP]["shapes"][name] for name in saved[STAMP]["states"]}
         keys = [(name, state) for name, states in saved[STAMP]["states"].items() for state in states]
     else:
         keys = _stock_keys(checkpoint, saved)

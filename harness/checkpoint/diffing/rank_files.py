@@ -100,6 +100,12 @@ def compare_records(expected: Side, actual: Side) -> Comparison:
             )
     if one_layout and expected.is_stock and actual.is_stock:
         comparison.differences += trees.differences("zero", expected.checkpoint.remarks, actual.checkpoint.remarks)
+    else:
+        for side in (side for side in (expected, actual) if side.is_stock and side.checkpoint.remarks):
+            keys = (str(key) for remarks in side.checkpoint.remarks.values() for key in remarks)
+            comparison.not_compared.append(f"{listed(keys)} in {side.given}: the stock converter's notes for TP")
+    for side in (side for side in (expected, actual) if "fp32_flat_groups" in side.checkpoint.index):
+        comparison.not_compared.append(f"the tensors in zero/optimizer_state.pt of {side.given}: no load reads them")
     return comparison
 
 

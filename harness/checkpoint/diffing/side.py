@@ -94,9 +94,8 @@ class Side:
     def layout(self) -> tuple[Any, ...]:
         """All that decides where an element lies, and which records DeepSpeed keeps of that."""
         header = self.checkpoint.header
-        order = [list(shapes) for shapes in header.get("param_shapes") or self.checkpoint.members]
         settings = [setting(header, f"ds_config.{name}") for name in _LAYOUT_SETTINGS]
-        return self.checkpoint.zero, self.ranks, header.get("ds_version"), order, repr(settings)
+        return self.checkpoint.zero, self.ranks, header.get("ds_version"), self.checkpoint.members, repr(settings)
 
 
 def files_under(folder: Path) -> list[str]:
