@@ -138,7 +138,7 @@ def pipeline_norm(sections):
 
 
 def test_zero0_loss_scale_scales_a_whole_pipeline(session):
-    """The first stage reports its norm, which is as large at any scale only if the scale has reached that stage."""
+    """The norm spans the stages, so it is the same at any scale only if the scale has reached them all."""
     scaled = on_ranks(session, pipeline_norm, FP16)
     assert scaled == pytest.approx(on_ranks(session, pipeline_norm, {"fp16": {"enabled": True, "loss_scale": 1}}), 0.01)
 

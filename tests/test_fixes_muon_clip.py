@@ -123,6 +123,30 @@ def test_an_overflow_leaves_the_weights_and_the_momentum_alone(session, layout):
         assert 0 < (after["first.weight", state] - before["first.weight", state]).norm() < 1
 
 
+def turned_on_at_a_resume(folder, saved_with, layout, universal):
+    """How far the resumed run is from the one that went on, as a share of the distance that it went."""
+    harness.fixes.apply(saved_with)
+    engine = initialize(config(optimizer=OPTIMIZER, fp16=FP16, **layout))
+    train(engine, STEPS)
+    engine.save_checkpoint(folder)
+    at_the_save = weights(engine)
+    train(engine, STEPS)
+    harness.fixes.apply()
+    harness.convert(folder, folder / "converted")
+    resumed = initialize(config(optimizer=OPTIMIZER, fp16=FP16, universal=universal, **layout), Model(seed=1))
+    resumed.load_checkpoint(folder)
+    train(resumed, STEPS)
+    return float((weights(resumed) - weights(engine)).norm() / (weights(engine) - at_the_save).norm())
+
+
+@pytest.mark.parametrize("universal", [False, True], ids=["native", "universal"])
+@pytest.mark.parametrize(
+    ("saved_with", "layout"), [("none", "zero2"), ("none", "zero3"), ("none", "zero3-offload"), ("all", "zero2")]
+)
+def test_an_fp16_checkpoint_resumes_whether_or_not_the_fix_saved_it(session, tmp_path, saved_with, layout, universal):
+    assert on_ranks(session, turned_on_at_a_resume, tmp_path, saved_with, LAYOUTS[layout], universal, ranks=1) < 0.01
+
+
 def with_an_infinite_norm(layout):
     harness.fixes.apply()
     bf16 = {"enabled": True, "check_grad_overflow": False}  # so ZeRO-1/2 does not skip the step

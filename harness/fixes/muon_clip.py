@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.errors import HarnessError
-from harness.fixes import coverage
+from harness.fixes import coverage, scaled_momentum
 from harness.fixes.partitions import MOMENTUM
 from harness.fixes.patching import ENGINE, ZERO3, ZERO12, Fix, Wrapper, overridden
 
@@ -161,6 +161,8 @@ FIX = Fix(
     remove_when="ZeRO takes its norm before it runs Muon.",
     wraps={
         f"{ENGINE}._configure_optimizer": coverage.note_layout,
+        f"{ENGINE}.load_checkpoint": scaled_momentum.load_engine,
+        f"{coverage.MUON_OPTIMIZER}.load_state_dict": scaled_momentum.load_muon,
         f"{ZERO12}.independent_gradient_partition_epilogue": _end_backward,
         f"{ZERO12}.get_flat_partition": _partition_without_muon,
         f"{ZERO12}.step": _step_zero12,

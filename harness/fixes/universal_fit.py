@@ -67,7 +67,8 @@ class Fit:
         if any(pickles.holds_foreign(value) for options in all_saved for value in options.values()):
             # These are the user's objects, which DeepSpeed's own loader unpickles in the same way.
             content = torch.load(self.checkpoint.folder / GLOBAL_FILE, map_location="cpu", weights_only=False)
-            all_saved = [{k: v for k, v in options.items() if k != "params"} for options in content["param_groups"]]
+            pairs = zip(all_saved, content["param_groups"], strict=True)
+            all_saved = [{key: real[key] for key in inert} for inert, real in pairs]
         groups = {live: all_saved[saved] for live, saved in self._matched_groups().items()}
         live_groups = partitions.base_optimizer(self.engine.optimizer).param_groups
         for index, options in groups.items():

@@ -11,7 +11,7 @@ import torch
 from harness.checkpoint import integrity
 from harness.checkpoint.contents import Scalar
 from harness.checkpoint.reading import open_checkpoint
-from harness.fixes import frozen_weights, kernels, partitions
+from harness.fixes import frozen_weights, kernels, partitions, scaled_momentum
 from harness.fixes.adagrad_rebuild import fresh_state
 from harness.fixes.partitions import MOMENTUM, Fragment, Master
 from harness.fixes.patching import warn
@@ -88,6 +88,10 @@ class Loader:
             live.update(fresh_state(self.base, group, master.tensor))
         if "exp_avg" in states and "step" in saved_group and kernels.counts_in_states(self.base):
             states = {"step": Scalar(saved_group["step"])} | states
+        if group.get("use_muon") and MOMENTUM in states and master.fragments:
+            saved = self.checkpoint.read((self.names[master.fragments[0].parameter], MOMENTUM))
+            if saved.dtype == torch.float16:
+                scaled_momentum.note_fp16_momentum(self.base, getattr(self.checkpoint.loss_scaler, "cur_scale", 1))
         for key, scalar in states.items():
             if scalar is not None:
                 live[key] = kernels.resumed_scalar(self.base, group, key, scalar.value, master.tensor.device)

@@ -30,7 +30,7 @@ def _origin(folder: Path) -> str | None:
     models = sorted(folder.glob("*mp_rank_*_model_states.pt"))
     if not models or not (folder / GLOBAL_FILE).is_file():
         return None  # the loader says what is missing
-    stamp = pickles.load(folder / GLOBAL_FILE).get(STAMP, {})
+    stamp = pickles.load(folder / GLOBAL_FILE, lazy=True).get(STAMP, {})
     if "format" in stamp:
         return None
     try:
