@@ -86,7 +86,6 @@ _ZERO_OPTIONS = {
         "stage3_max_live_parameters": 50,
         "stage3_max_reuse_distance": 0,
         "stage3_model_persistence_threshold": 10,
-        "stage3_module_granularity_threshold": 1000,
         "stage3_use_all_reduce_for_fetch_params": True,
         "stage3_allgather_sequential": True,
         "stage3_gather_16bit_weights_on_model_save": True,
@@ -112,6 +111,7 @@ def _options():
         stage = 0 if name == "prescale_gradients" else 2  # ZeRO's reduce-scatter refuses it
         yield f"zero{stage}-{name}", Feature(stage, {name: value}, {"reduce_scatter": False})
     yield "zero2-no-norm", Feature(2, {"clip": 0.0}, {"compute_grad_norm": False})
+    yield "zero3-leaf-modules", Feature(3, zero={"stage3_module_granularity_threshold": 1000})
     yield "zero3-hpz", Feature(3, BF16, PARTITIONED | {"zero_hpz_partition_size": 2}, "frozen")
 
 
@@ -150,7 +150,8 @@ def _models():
         yield f"zero{stage}-pipeline", Feature(stage, model="pipeline", left_by=LEFT_BY_LOADER)
     yield "zero1-pipeline-fp32-sums", Feature(1, BF16 | FP32_SUMS, model="pipeline", left_by=LEFT_BY_LOADER)
     yield "zero0-pipeline-fp16", Feature(0, FP16, {}, "pipeline", changed_by="zero0-loss-scale", left_by=LEFT_BY_LOADER)
-    for stage in (0, 1, 2):
+    yield "zero0-experts", Feature(0, model="experts")  # no converter takes it, so no fix is ever asked
+    for stage in (1, 2):
         yield f"zero{stage}-experts", Feature(stage, model="experts", left_by=LEFT_BY_LOADER)
 
 
@@ -160,7 +161,6 @@ _SCHEDULES = {
     "WarmupCosineLR": {"warmup_num_steps": 2, "total_num_steps": 9},
     "OneCycle": {"cycle_min_lr": 0.001, "cycle_max_lr": 0.01, "cycle_first_step_size": 4},
     "LRRangeTest": {"lr_range_test_min_lr": 0.001, "lr_range_test_step_size": 2},
-    "StepLR": {"step_size": 2},
 }
 _CLIENTS = {
     "sgd": functools.partial(own, torch.optim.SGD, momentum=0.9),
@@ -178,6 +178,7 @@ _CLIENTS = {
 def _optimizers():
     for name, options in _SCHEDULES.items():
         yield f"zero2-{name}", Feature(2, {"scheduler": {"type": name, "params": options}})
+    yield "zero0-StepLR", Feature(0, {"scheduler": {"type": "StepLR", "params": {"step_size": 2}}})  # ZeRO refuses it
     decay = functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.8)
     yield "zero2-own-scheduler", Feature(2, client=two_groups, schedule=decay)
     for stage in (2, 3):

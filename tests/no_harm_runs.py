@@ -25,7 +25,7 @@ import harness.fixes
 
 WIDTH, SAVED_AT, STEPS = 8, 3, 5
 RESUMES = ("native", "stock-converter", "our-converter")
-ON_ONE_RANK = "one-rank"  # from the stock converter's folder
+ON_ONE_RANK = "one-rank"  # from what the stock converter made of the run without the fixes
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Network(nn.Module):
         hidden = self.norm(self.first(inputs))
         if self.kind == "buffer":
             self.offset += 0.125
-            hidden = hidden + self.offset
+            hidden = hidden + self.offset.to(hidden.dtype)
         if self.kind == "experts":
             hidden = hidden + self.mixture(hidden)[0]
         if self.kind == "recomputed":
@@ -131,20 +131,19 @@ def step(engine):
 
 
 def run_part(feature, part, folder):
-    tag = part
     if part == "train":
         engine = build(feature, seed=0)
         before = [step(engine) for _ in range(SAVED_AT)]
         engine.save_checkpoint(folder, tag="native")
         return before + [step(engine) for _ in range(SAVED_AT, STEPS)]
     if part == ON_ONE_RANK:
-        tag = "stock-converter"
+        folder, part = folder.parent / "none", "stock-converter"
     elif part != "native" and dist.get_rank() == 0:
         convert = convert_with_stock if part == "stock-converter" else harness.convert
         convert(folder / "native", folder / part)
     dist.barrier()
     engine = build(feature, seed=1, universal=part != "native")
-    engine.load_checkpoint(str(folder), tag=tag)
+    engine.load_checkpoint(str(folder), tag=part)
     return [step(engine) for _ in range(SAVED_AT, STEPS)]
 
 
@@ -172,7 +171,8 @@ class Side:
         return part in self.steps and self.steps[part] == self.steps["train"][SAVED_AT:]
 
 
-def run_side(session, feature, fixes, folder, plant=None):
+def run_side(session, feature, fixes, folder, plant=None, stock=None):
+    folder /= fixes
     folder.mkdir()
     side = Side()
 
@@ -187,7 +187,7 @@ def run_side(session, feature, fixes, folder, plant=None):
                 side.crashes[parts.pop(0)] = str(outcome.crash)
 
     run(["train", *RESUMES], ranks=2)
-    if side.resumes("stock-converter") and not feature.needs_two_ranks:
+    if (stock or side).resumes("stock-converter") and not feature.needs_two_ranks:
         run([ON_ONE_RANK], ranks=1)
     return side
 

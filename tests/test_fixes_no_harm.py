@@ -13,9 +13,9 @@ EVERY_DAY = ("zero2-fp16", "zero3-hpz", "zero1-muon-pipeline")
 def both_sides(session, feature, folder, plant=None):
     if feature.needs_compiler:
         session.prepare(compiled_adams())
-    stock = run_side(session, feature, "none", folder / "stock")
+    stock = run_side(session, feature, "none", folder)
     assert "train" in stock.steps, f"stock DeepSpeed cannot train this, so it shows nothing: {stock.crashes}"
-    return stock, run_side(session, feature, "all", folder / "fixed", plant)
+    return stock, run_side(session, feature, "all", folder, plant, stock)
 
 
 @pytest.mark.parametrize(

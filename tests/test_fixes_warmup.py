@@ -128,11 +128,13 @@ def with_trainer(folder, fixes="all", load=None, stage=2):
         def on_step_begin(self, *_, **__):
             history.append(rates(trainer.model_wrapped))
 
+    accumulate = 2 // torch.distributed.get_world_size()  # Trainer 4 resumes with the batch size that it saved
     arguments = TrainingArguments(
         output_dir=str(folder),
-        deepspeed=config(stage, clip=1.0, universal=bool(load), scheduler=warmup()),
+        deepspeed=config(stage, clip=1.0, accumulate=accumulate, universal=bool(load), scheduler=warmup()),
         use_cpu=True,
-        per_device_train_batch_size=ROWS // torch.distributed.get_world_size(),
+        per_device_train_batch_size=ROWS // 2,
+        gradient_accumulation_steps=accumulate,
         learning_rate=0.02,
         warmup_steps=WARMUP,
         max_steps=UPDATES,
