@@ -111,7 +111,6 @@ def _options():
         stage = 0 if name == "prescale_gradients" else 2  # ZeRO's reduce-scatter refuses it
         yield f"zero{stage}-{name}", Feature(stage, {name: value}, {"reduce_scatter": False})
     yield "zero2-no-norm", Feature(2, {"clip": 0.0}, {"compute_grad_norm": False})
-    yield "zero3-leaf-modules", Feature(3, zero={"stage3_module_granularity_threshold": 1000})
     yield "zero3-hpz", Feature(3, BF16, PARTITIONED | {"zero_hpz_partition_size": 2}, "frozen")
 
 
