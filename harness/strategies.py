@@ -9,6 +9,10 @@ Lists of choices start with the simplest, which is what Hypothesis shrinks towar
 
 from __future__ import annotations
 
+import functools
+import importlib.util
+import os
+import shutil
 from typing import Any
 
 from hypothesis import strategies as st
@@ -43,6 +47,8 @@ _OPTIONS: dict[str, dict[str, st.SearchStrategy[Any]]] = {
 _ELEMENTWISE = [name for name in _OPTIONS if name != "muon"]
 _ATTENTION = ["*.q_proj.weight", "*.k_proj.weight", "*.v_proj.weight", "*.o_proj.weight"]
 _TRANSFORMER_OTHERS = ["*attention.*.bias", "*mlp.*.bias", "*norm.*"]
+_KERNELS = _choice(["portable", "native", "native", "portable", "native"])
+_FRONTENDS = _choice(["deepspeed"] * 12 + ["accelerate", "trainer"])
 
 
 def group_layouts(*, ranks: int = 2, tp: int = 1) -> st.SearchStrategy[dict[str, Any]]:
@@ -55,7 +61,11 @@ def group_layouts(*, ranks: int = 2, tp: int = 1) -> st.SearchStrategy[dict[str,
 
 
 def scenarios(*, precision: str | None = None, max_ranks: int = 4) -> st.SearchStrategy[dict[str, Any]]:
-    """Whole scenarios: a group layout, with phases, precision, clipping, a schedule and DeepSpeed's own settings."""
+    """Whole scenarios: a group layout, with phases, precision, clipping, a schedule and DeepSpeed's own settings.
+
+    DeepSpeed's compiled Adam is drawn only where there is a C++ compiler, and Accelerate and Trainer only where
+    they are installed.
+    """
     return _scenarios(precision, max_ranks)
 
 
@@ -118,7 +128,9 @@ def _transformer(draw: Draw, tp: int) -> tuple[dict[str, Any], dict[str, bool], 
         "vocab": draw(st.integers(11, 17)),
         "tied": draw(_sometimes(3)),
     }
-    matrices = [*_ATTENTION, "*mlp.*.weight", "embed.weight", *["lm_head.weight"] * (not model["tied"])]
+    matrices = [*_ATTENTION, "*mlp.*.weight", "embed.weight"]
+    if not model["tied"]:
+        matrices.append("lm_head.weight")
     return model, dict.fromkeys(matrices, True) | dict.fromkeys(_TRANSFORMER_OTHERS, False), []
 
 
@@ -131,8 +143,14 @@ def _scenarios(draw: Draw, precision: str | None, max_ranks: int) -> dict[str, A
         resume = draw(_choice(["universal", "universal", "same", "native"]))
         same = phases[-1] | {"resume": "native" if resume == "native" else "universal"}
         phases.append(_phase(draw, tp, max_ranks, precision) if resume == "universal" else same)
+    if draw(_sometimes(3)):  # a kernel may keep what it has worked out over the earlier steps
+        phases[0] = phases[0] | {"steps": draw(st.integers(4, 9))}
     scenario: dict[str, Any] = draw(_layouts(phases[0]["dp"], tp)) | {"phases": phases, "precision": precision}
     scenario |= {"clip": draw(_choice([0.0, 0.05, 0.05, 1.0])), "seed": draw(st.integers(0, 999))}
+    scenario["kernels"] = _kernels(draw, scenario)
+    # Neither front end splits a plain module under TP.
+    if (frontend := draw(_FRONTENDS)) != "deepspeed" and tp == 1 and _has_front_ends():
+        scenario["frontend"] = frontend
     if refusal := _first_refusal(scenario):
         scenario["expect"] = refusal
     if draw(_sometimes(2)):
@@ -143,6 +161,28 @@ def _scenarios(draw: Draw, precision: str | None, max_ranks: int) -> dict[str, A
             "fp16": {"hysteresis": draw(_choice([1, 2])), "loss_scale_window": draw(_choice([1000, 1]))}
         }
     return scenario
+
+
+def _kernels(draw: Draw, scenario: dict[str, Any]) -> str:
+    """Where DeepSpeed's Adam can run, some phases may ask for torch's in its place."""
+    kernels = draw(_KERNELS)
+    others = {group["type"] for group in scenario["optimizer"]} - {"muon"}
+    if kernels == "portable" or others not in ({"adam"}, {"adamw"}):
+        return kernels
+    phases = scenario["phases"]
+    wants_torchs = [draw(_sometimes(5)) for _ in phases]
+    if not shutil.which(os.environ.get("CXX", "c++")):
+        return "portable"
+    for index, phase in enumerate(phases):
+        if wants_torchs[index]:
+            config = phase.get("deepspeed", {}) | {"optimizer": {"params": {"torch_adam": True}}}
+            phases[index] = phase | {"deepspeed": config}
+    return kernels
+
+
+@functools.cache
+def _has_front_ends() -> bool:
+    return all(importlib.util.find_spec(package) for package in ("accelerate", "transformers"))
 
 
 def _first_refusal(scenario: dict[str, Any]) -> dict[str, str] | None:
@@ -202,6 +242,7 @@ def _scheduler(draw: Draw, rates: list[float]) -> dict[str, Any]:
                 {"type": "WarmupCosineLR", "total_num_steps": 7, **warmup},
                 {"type": "CosineAnnealingLR", "T_max": 5},
                 {"type": "StepLR", "step_size": 2, "gamma": 0.5},
+                {"type": "OneCycle", "cycle_min_lr": 1e-4, "cycle_max_lr": 1e-2, "cycle_first_step_size": 3},
             ]
         )
     )

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from harness import strategies
 from harness.fuzzing import campaign
 from harness.fuzzing.examples import examples
 from harness.fuzzing.features import features
@@ -33,18 +35,29 @@ def run_campaign(session, monkeypatch, out, drawn, fixes):
     return campaign.Campaign(session, 0, fixes, out).run(len(drawn), None, jobs=1)
 
 
-def test_a_brief_run_with_the_fixes_finds_nothing_and_says_what_it_reached(tmp_path):
-    arguments = ["fuzz", "--examples", "12", "--seed", "7", "--json", "fuzz.json"]
+def fuzz(folder, count, **environment):
+    command = [sys.executable, "-m", "harness", "fuzz", "--examples", str(count), "--seed", "7", "--json", "fuzz.json"]
     done = subprocess.run(
-        [sys.executable, "-m", "harness", *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=900
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=900
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    report = json.loads((tmp_path / "fuzz.json").read_text())
-    assert sum(report["verdicts"].values()) == 12
-    assert (report["features"]["bf16"], report["findings"], report["errors"]) == (6, [], [])
+    return done.stdout, json.loads((folder / "fuzz.json").read_text())
+
+
+def test_a_brief_run_with_the_fixes_needs_no_compiler_finds_nothing_and_says_what_it_reached(tmp_path):
+    output, report = fuzz(tmp_path, 12, CXX="no-such-compiler")
+    reached = report["features"]
+    assert sum(report["verdicts"].values()) == reached["native kernels"] + reached["portable kernels"] == 12
+    assert (reached["bf16"], reached["FusedAdam"], report["findings"], report["errors"]) == (6, 0, [], [])
     assert 0 < report["closest_pass"] <= 1
-    assert "reached: " in done.stdout
+    assert "reached: " in output
     assert not (tmp_path / "shrunk").exists()
+
+
+@pytest.mark.nightly
+def test_with_a_compiler_it_runs_and_changes_deepspeeds_kernels(tmp_path):
+    _, report = fuzz(tmp_path, 60)
+    assert all(report["features"][name] for name in ("FusedAdam", "DeepSpeedCPUAdam", "kernel changes"))
 
 
 def test_a_failure_is_shrunk_once_to_a_file_that_replays_and_the_search_goes_on(session, monkeypatch, tmp_path):
@@ -76,6 +89,11 @@ def test_a_seed_repeats_and_its_scenarios_reach_every_feature():
     assert drawn[:4] == list(itertools.islice(examples(0, max_ranks=4), 4))
     reached = [features(case_of(example)[0].scenario) for example in drawn]
     assert [name for name in reached[0] if not any(found[name] for found in reached)] == []
+
+
+def test_front_ends_that_are_not_installed_are_not_drawn(monkeypatch):
+    monkeypatch.setattr(strategies, "_has_front_ends", lambda: False)
+    assert not any("frontend" in example for example in itertools.islice(examples(0, max_ranks=4), 80))
 
 
 def test_the_manuals_example_passes():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from harness.engine import older_releases
+from harness.scenario.native_adam import ADAM_OPTIONS, has_native_adam
 from harness.scenario.parameters import assign_groups
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import RawConfig, Scenario
@@ -16,8 +17,6 @@ from harness.scenario.settings import offloads_optimizer
 from harness.scenario.vocabulary import ADAMS
 from harness.workload.optimizers import MixedOptimizer, declared_options, full_options, optimizer_class
 from harness.workload.tasks import describe_parameters
-
-_ADAM_OPTIONS = {"lr", "betas", "eps", "weight_decay"}  # all that DeepSpeed's kernels and its Muon config take
 
 
 @dataclass
@@ -27,21 +26,16 @@ class OptimizerSetup:
     client: Any = None  # or an optimizer object
 
 
-def has_native_adam(scenario: Scenario) -> bool:
-    """Whether DeepSpeed's compiled Adam can stand for the groups that are not Muon's."""
-    others = [group for group in scenario.optimizer if not group.is_muon]
-    is_one_adam = len({group.type for group in others}) == 1 and others[0].type in ADAMS
-    return is_one_adam and all(set(group.options) <= _ADAM_OPTIONS for group in others)
-
-
 def set_up_optimizer(scenario: Scenario, index: int, model: torch.nn.Module, native: bool) -> OptimizerSetup:
     members = [
         [model.get_parameter(name) for name in names] for names in assign_groups(scenario, describe_parameters(model))
     ]
     groups = [{"params": params, **options} for params, options in zip(members, _stated_options(scenario), strict=True)]
     section, is_flat = _section(scenario, index, model, groups, native)
-    # Trainer passes one flat list of parameters to an optimizer from the config.
-    if section is None or (scenario.frontend == "trainer" and not is_flat):
+    # Trainer passes one flat list of parameters to an optimizer from the config, and the schedule's peak as its rate.
+    has_listed_peaks = scenario.scheduler and isinstance(scenario.scheduler.options.get("warmup_max_lr"), list)
+    suits_trainer = is_flat and (scenario.uses_muon or not has_listed_peaks)
+    if section is None or (scenario.frontend == "trainer" and not suits_trainer):
         return OptimizerSetup(client=_client_optimizer(scenario, groups))
     flat = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return OptimizerSetup(section, flat if is_flat else groups)
@@ -51,7 +45,7 @@ def _stated_options(scenario: Scenario) -> list[dict[str, Any]]:
     """What any group of a type states, all of that type state, so that none inherits another's as a default."""
     stated: dict[str, set[str]] = {}
     for group in scenario.optimizer:
-        stated.setdefault(group.type, set(_ADAM_OPTIONS if group.type in ADAMS else ["lr"])).update(
+        stated.setdefault(group.type, set(ADAM_OPTIONS if group.type in ADAMS else ["lr"])).update(
             declared_options(scenario, group)
         )
     return [
@@ -126,7 +120,9 @@ def _for_built_in_adamw(scenario: Scenario, groups: list[dict[str, Any]]) -> lis
     """Older releases step every other group with an AdamW of their own, and insist on exactly its options."""
     for index, (group, spec) in enumerate(zip(groups, scenario.optimizer, strict=True)):
         is_adamw = spec.type == "AdamW" or (spec.type == "Adam" and not group["weight_decay"])
-        if not spec.is_muon and not (is_adamw and set(spec.options) <= _ADAM_OPTIONS):
+        if not spec.is_muon and not (is_adamw and set(spec.options) <= ADAM_OPTIONS):
             raise older_releases.lacks(f"optimizer but plain AdamW beside Muon, and group {index} needs another")
-    kept = {"params", "use_muon", "momentum", *_ADAM_OPTIONS, *["ns_method"] * older_releases.has_gram_newton_schulz()}
+    kept = {"params", "use_muon", "momentum", *ADAM_OPTIONS}
+    if older_releases.has_gram_newton_schulz():
+        kept.add("ns_method")
     return [{name: value for name, value in group.items() if name in kept} for group in groups]

@@ -14,13 +14,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.fuzzing.examples import Example, examples
-from harness.fuzzing.features import features
+from harness.fuzzing.features import features, kernel_features
 from harness.fuzzing.shrinking import shrink, signatures
 from harness.report.files import write_text
 from harness.results import Result
 from harness.runner.cures import find_cure
 from harness.runner.session import Session
 from harness.scenario.cases import Case, case_of, to_yaml
+from harness.scenario.native_adam import has_native_adam
+from harness.scenario.raw_config import phase_config
+from harness.scenario.schema import Scenario
+from harness.scenario.settings import offloads_optimizer, setting
 
 _TIMEOUT = 30  # seconds for a phase; these take about one
 
@@ -64,6 +68,8 @@ class Campaign:
         self.outcome = Outcome(self.seed)
         self._lock = threading.Lock()
         self._occurrences: Counter[str] = Counter()
+        self._preparing = threading.Lock()
+        self._prepared: set[str] = set()
         self._deadline = float("inf")
 
     def run(self, count: int | None, seconds: float | None, jobs: int) -> Outcome:
@@ -100,8 +106,11 @@ class Campaign:
 
     def _result(self, example: Example) -> Result:
         case = self._case(example)
-        if not self.session.environment or self.session.environment["device"] != "cpu":
-            self.session.prepare([case])  # only on a GPU can an example need an op compiled
+        needs = _needs(case.scenario)
+        with self._preparing:
+            if not self.session.environment or not needs <= self._prepared:
+                self.session.prepare([case])
+                self._prepared |= needs
         return self.session.run(case)
 
     def _try(self, example: Example) -> None:
@@ -114,7 +123,7 @@ class Campaign:
         with self._lock:
             outcome = self.outcome
             outcome.verdicts[result.verdict] += 1
-            reached = features(self._case(example).scenario)
+            reached = features(self._case(example).scenario) | kernel_features(result)
             outcome.features.update({name: int(has and result.verdict != "skipped") for name, has in reached.items()})
             if result.verdict == "passed":
                 outcome.closest_pass = max([outcome.closest_pass, *(step.error_to_bound for step in result.steps)])
@@ -161,3 +170,14 @@ class Campaign:
         write_text(file, f"# Found by: roundtrip fuzz --seed {self.seed}\n{text}")
         result.name, result.file = file.stem, str(file)
         return Finding(signature, str(file), result)
+
+
+def _needs(scenario: Scenario) -> set[str]:
+    """What has to be imported or compiled, once, before the scenario can run."""
+    needs = set() if scenario.frontend == "deepspeed" else {str(scenario.frontend)}
+    if scenario.kernels == "native" and has_native_adam(scenario):
+        for index in range(len(scenario.phases)):
+            config = phase_config(scenario, index)
+            if not setting(config, "optimizer.params.torch_adam"):
+                needs.add("CPUAdam" if offloads_optimizer(config) else "FusedAdam")
+    return needs

@@ -5,10 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 
+from harness.results import Result
 from harness.scenario.parameters import assign_groups, declared_parameters
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario, Transformer
 from harness.scenario.settings import offloads_optimizer, setting
+
+_COMPILED = ("FusedAdam", "DeepSpeedCPUAdam")
 
 
 def features(scenario: Scenario) -> dict[str, bool]:
@@ -26,6 +29,11 @@ def features(scenario: Scenario) -> dict[str, bool]:
         },
         "native resume": any(phase.resume == "native" for phase in phases[1:]),
         "second resume": len(phases) > 2,
+        "a save after more than 3 steps": any(phase.steps > 3 for phase in phases[:-1]),
+        **{f"{kind} kernels": scenario.kernels == kind for kind in ("native", "portable")},
+        "half-precision Newton-Schulz": scenario.uses_muon and scenario.kernels == "native",
+        "Accelerate": scenario.frontend == "accelerate",
+        "Trainer": scenario.frontend == "trainer",
         "several groups": len(scenario.optimizer) > 1,
         "several optimizers": len({group.type for group in scenario.optimizer}) > 1,
         "Muon": scenario.uses_muon,
@@ -43,6 +51,13 @@ def features(scenario: Scenario) -> dict[str, bool]:
         "schedule": scenario.scheduler is not None,
         "overflow": bool(scenario.overflow),
     }
+
+
+def kernel_features(result: Result) -> dict[str, bool]:
+    """Which Adam really ran. Where no config can describe the groups, it is torch's whatever the scenario asks for."""
+    chains = [engine["optimizer"].split(" > ") for engine in result.exercised.get("engines", [])]
+    compiled = [next((name for name in chain if name in _COMPILED), None) for chain in chains]
+    return {name: name in compiled for name in _COMPILED} | {"kernel changes": len(set(compiled)) > 1}
 
 
 def _shape_features(scenario: Scenario) -> dict[str, bool]:

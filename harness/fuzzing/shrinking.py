@@ -18,6 +18,7 @@ from harness.results import Difference, Result
 from harness.scenario.cases import case_of
 
 _MOST_ATTEMPTS = 60
+_OPTIONAL_KEYS = ("frontend", "scheduler", "overflow", "deepspeed", "clip", "precision", "seed")
 _TENSOR = re.compile(r"tensors\.(\d+)\.weight")
 
 
@@ -31,7 +32,8 @@ def signatures(result: Result) -> set[str]:
         message = re.sub(r"[\d/]\S*|[({\[].*", "", crash.message.partition("\n")[0])
         functions = re.findall(r", in (\w+)\n", crash.detail) if crash.kind == "exception" else []
         stage = crash.stage.rstrip("0123456789 ")
-        found.add(f"{stage}: {' '.join(message.split()[:8])}" + f" in {''.join(functions[-1:])}" * bool(functions))
+        place = f" in {functions[-1]}" if functions else ""
+        found.add(f"{stage}: {' '.join(message.split()[:8])}{place}")
     return found
 
 
@@ -84,8 +86,10 @@ def _all_then_each(keys: Sequence[str]) -> list[Sequence[str]]:
 
 
 def _fewer_keys(example: Example) -> Iterator[Example]:
-    optional = [key for key in ("scheduler", "overflow", "deepspeed", "clip", "precision", "seed") if key in example]
+    optional = [key for key in _OPTIONAL_KEYS if key in example]
     yield from (_without(example, *keys) for keys in _all_then_each(optional))
+    if example.get("kernels") == "native":
+        yield example | {"kernels": "portable"}  # without the key, it would depend on the device
     model = example["model"]
     for keys in _all_then_each([key for key in ("tied", "buffers", "unused", "kv_heads") if key in model]):
         yield example | {"model": _without(model, *keys)}
