@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from harness.reference import muon
-from harness.reference.gradients import clip_factor
+from harness.reference.passes import clip_factor
 from harness.reference.schedule import Schedule
 from harness.scenario.schema import Scenario
 from harness.scenario.vocabulary import DEEPSPEED_SCHEDULERS

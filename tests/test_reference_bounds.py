@@ -22,9 +22,8 @@ def test_tiny_gradients_and_kinks_hide_no_fault(session, model, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=nightly)])
-@pytest.mark.parametrize("model", ["noisy", pytest.param("chaotic", marks=nightly)])
-def test_a_model_that_drowns_its_gradient_cannot_pass(session, model, precision):
-    result = summing_for_mean(session, model, precision)
+def test_a_model_that_drowns_its_gradient_cannot_pass(session, precision):
+    result = summing_for_mean(session, "chaotic", precision)
     assert result.verdict == "error"
     assert "cannot tell this model's gradient from zero" in result.reason
 

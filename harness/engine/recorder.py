@@ -12,7 +12,7 @@ import torch
 from harness.engine import internals
 from harness.engine.capture import Capture
 from harness.stages import stage
-from harness.state.records import RankRecord, write_record
+from harness.state.records import NewtonSchulzCall, RankRecord, write_record
 
 
 class Recorder:
@@ -32,23 +32,35 @@ class Recorder:
             self.pending = RankRecord([])
 
     def watch_newton_schulz(self, in_fp32: bool) -> None:
-        """Its precision depends on the processor, so unless a scenario wants that, it is pinned."""
+        """Its precision depends on the processor, so on a CPU it is pinned: to fp32, or to a GPU's halves."""
+        from deepspeed.accelerator import get_accelerator
         from deepspeed.runtime.zero.muon import original_muon
 
-        def watched(iterate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        accelerator = get_accelerator() if self.engine.device.type == "cuda" else _supporting_halves(True)
+
+        def in_full_precision(iterate: Callable[..., torch.Tensor], matrix: torch.Tensor) -> torch.Tensor:
+            original_muon.get_accelerator = lambda: _supporting_halves(False)
+            return iterate(_held_in_fp32(matrix))
+
+        def in_halves(iterate: Callable[..., torch.Tensor], matrix: torch.Tensor) -> torch.Tensor:
+            original_muon.get_accelerator = lambda: accelerator
+            return iterate(matrix)
+
+        def watched(upstream: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
             def call(matrix: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
-                # Unpinned, it rounds its input once more as it normalises, so the input is no exact start.
-                if in_fp32 and self.engine.get_data_types()[0] != torch.float32:
-                    self.pending.newton_schulz_inputs.append(matrix.detach().clone())
-                result = iterate(_held_in_fp32(matrix) if in_fp32 else matrix, *arguments, **keywords)
+                def iterate(given: torch.Tensor) -> torch.Tensor:
+                    return upstream(given, *arguments, **keywords)
+
+                given = matrix.detach().clone()
+                result = in_full_precision(iterate, matrix) if in_fp32 else in_halves(iterate, matrix)
+                # Rounding to a half would hide an error of several percent in the iteration itself.
+                again = None if in_fp32 else in_full_precision(iterate, given.clone())
+                self.pending.newton_schulz += (NewtonSchulzCall(given, result.detach().clone(), again),)
                 self.pending.newton_schulz_dtype = result.dtype
                 return result
 
             return call
 
-        if in_fp32:
-            no_halves = SimpleNamespace(is_fp16_supported=lambda: False, is_bf16_supported=lambda: False)
-            original_muon.get_accelerator = lambda: no_halves
         for name in ("zeropower_via_newtonschulz5", "zeropower_via_gram_newtonschulz"):
             if hasattr(original_muon, name):
                 setattr(original_muon, name, watched(getattr(original_muon, name)))
@@ -60,6 +72,11 @@ class Recorder:
                 for tensor in group["params"]:
                     if tensor in self._masters and not group.get("use_muon"):
                         self.pending.gradients += self.capture.gradients(self._masters[tensor], scale)
+
+
+def _supporting_halves(answer: bool) -> Any:
+    """All that Newton-Schulz asks of an accelerator."""
+    return SimpleNamespace(is_fp16_supported=lambda: answer, is_bf16_supported=lambda: answer)
 
 
 def _held_in_fp32(matrix: torch.Tensor) -> torch.Tensor:

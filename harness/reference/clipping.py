@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from harness.reference import rounding
-from harness.reference.gradients import Gradients, clip_factor
+from harness.reference.gradients import Gradients
+from harness.reference.passes import clip_factor
 from harness.reference.prediction import Statistic
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
 
+from harness.errors import HarnessError
 from harness.reference import rounding
 from harness.reference.prediction import Prediction
 from harness.results import Difference
-from harness.scenario.schema import Group, Scenario
-from harness.state.snapshot import MASTER, OWN_STATES, Key
+from harness.scenario.schema import Scenario
+from harness.state.snapshot import MASTER, OWN_STATES, Key, group_name
+from harness.state.values import plain
 from harness.workload.optimizers import declared_options, optimizer_class
 
 
@@ -23,13 +26,14 @@ class IncompleteState(Exception):
 
 def predict_update(
     scenario: Scenario,
-    group: Group,
+    index: int,
     options: dict[str, Any],
     states: dict[str, dict[str, Any]],
     gradients: dict[str, torch.Tensor],
     thorough: bool,
 ) -> dict[Key, Prediction]:
-    """The master weight and every optimizer state of each parameter in `gradients`, after the step."""
+    """The master weight and every state of each parameter in `gradients`, and what the step writes to their group."""
+    group, owner = scenario.optimizer[index], group_name(index)
 
     def step(dtype: torch.dtype, options: dict[str, Any], dither: torch.Generator | None = None) -> dict[Key, Any]:
         def given(value: Any, like: torch.Tensor) -> Any:
@@ -44,8 +48,10 @@ def predict_update(
 
         weights = {name: states[name][MASTER].to(dtype, copy=True).requires_grad_() for name in gradients}
         optimizer = optimizer_class(group.type)(list(weights.values()), **declared_options(scenario, group))
-        optimizer.param_groups[0].update(options)
-        optimizer.param_groups[0].update({name: False for name in ("fused", "capturable") if options.get(name)})
+        own_options = optimizer.param_groups[0]
+        own_options.update(copy.deepcopy(options))
+        own_options.update({name: False for name in ("fused", "capturable") if options.get(name)})
+        started_with = {name: plain(value) for name, value in own_options.items() if name != "params"}
         for name, weight in weights.items():
             gradient = gradients[name]
             weight.grad = (
@@ -55,13 +61,21 @@ def predict_update(
                 optimizer.state[weight] = own
         try:
             optimizer.step()
-        except KeyError as error:
-            key = str(error.args[0])
+        except Exception as error:
+            key = str(error.args[0]) if isinstance(error, KeyError) else None
             lacking = [name for name in weights if states[name].keys() - OWN_STATES and key not in states[name]]
-            if not lacking:
-                raise
-            raise IncompleteState([Difference(name, key, kind="missing") for name in lacking]) from error
+            if key and lacking:
+                raise IncompleteState([Difference(name, key, kind="missing") for name in lacking]) from error
+            raise HarnessError(
+                f"the reference has to step {group.type} on whole parameters, on a CPU and in {dtype}, and there it "
+                f"raises {type(error).__name__}: {error}"
+            ) from error
         after = {name: {MASTER: weight.detach(), **optimizer.state[weight]} for name, weight in weights.items()}
+        after[owner] = {
+            name: value if isinstance(value, torch.Tensor) else plain(value)
+            for name, value in own_options.items()
+            if name != "params" and (name not in started_with or plain(value) != started_with[name])
+        }
         return {(name, key): value for name, own in after.items() for key, value in own.items() if value is not None}
 
     exact = step(torch.float64, options)
@@ -75,10 +89,11 @@ def predict_update(
             probes.append(step(torch.float64, options | {"lr": options["lr"] * (1 + drift)}))
         generator = torch.Generator().manual_seed(0)
         probes += [step(torch.float64, options, generator) for _ in range(rounding.PROBES)]
-    return {
-        key: _bounded(value, states[key[0]].get(key[1]), [probe.pop(key) for probe in probes], key[1] == MASTER)
-        for key, value in exact.items()
-    }
+    predictions = {}
+    for key, value in exact.items():
+        before = states.get(key[0], {}).get(key[1])
+        predictions[key] = _bounded(value, before, [probe.pop(key, value) for probe in probes], key[1] == MASTER)
+    return predictions
 
 
 def _bounded(exact: Any, before: Any, probes: list[Any], is_weight: bool) -> Prediction:

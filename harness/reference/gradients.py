@@ -2,89 +2,13 @@
 
 from __future__ import annotations
 
-import copy
-from dataclasses import dataclass
-
 import torch
-from torch import nn
 
+from harness.errors import HarnessError
 from harness.reference import rounding
-from harness.state.snapshot import BUFFER, FROZEN, WORKING, Snapshot
-from harness.workload.tasks import Batch, Task
-
-
-@dataclass
-class Pass:
-    """Forward and backward over one global batch."""
-
-    loss: float
-    norm: float  # of the raw gradient
-    gradients: dict[str, torch.Tensor]  # clipped
-    summands: dict[str, float]  # of each gradient, the sum of the micro-batches' largest elements, clipped
-    buffers: dict[str, torch.Tensor]  # as DP rank 0 leaves them
-
-
-class Models:
-    """The scenario's model in one process: in fp64, and in the working precision."""
-
-    def __init__(self, task: Task) -> None:
-        self.task = task
-        self.working = task.build_model(0)
-        self.exact = copy.deepcopy(self.working).double()
-        for parameter in self.working.parameters():
-            parameter.data = parameter.data.to(task.dtype)
-
-    def run(
-        self,
-        model: nn.Module,
-        state: Snapshot,
-        batches: list[list[Batch]],
-        *,
-        loss_scale: float = 1.0,
-        dither: torch.Generator | None = None,
-    ) -> Pass:
-        """Splits the batch as the engine does, since a layer such as BatchNorm makes that matter."""
-
-        def given(values: torch.Tensor) -> torch.Tensor:
-            if not values.is_floating_point() or model is self.working:
-                return values
-            return rounding.dithered(values, self.task.dtype, dither) if dither else values.double()
-
-        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        for name, parameter in model.named_parameters():
-            if parameter.numel():
-                parameter.data = given(state[name, WORKING if name in trained else FROZEN]).to(parameter.dtype)
-        totals = {name: torch.zeros_like(parameter) for name, parameter in trained.items() if parameter.numel()}
-        summands = dict.fromkeys(totals, 0.0)
-        count, loss = len(batches) * len(batches[0]), 0.0
-        for own_batches in reversed(batches):  # rank 0 last, so that its buffers remain
-            for name, buffer in model.named_buffers():
-                if (name, BUFFER) in state.values:
-                    buffer.data = given(state[name, BUFFER]).clone()
-            for batch in own_batches:
-                torch.default_generator.manual_seed(
-                    0
-                )  # randomness in a model must not pass for rounding and widen the bounds
-                share = self.task.loss(model, tuple(map(given, batch))) / count
-                loss += share.item()
-                parts = torch.autograd.grad(share * loss_scale, [trained[name] for name in totals], allow_unused=True)
-                for name, part in zip(totals, parts, strict=True):
-                    if part is not None:  # ZeRO steps an unused parameter with a gradient of zero
-                        totals[name] += part
-                        summands[name] += rounding.peak(part) if model is self.exact and not dither else 0.0
-        norm = sum(total.double().square().sum().item() for total in totals.values()) ** 0.5 / loss_scale
-        factor = clip_factor(norm, self.task.scenario.clip) / loss_scale
-        return Pass(
-            loss,
-            norm,
-            {name: total.double() * factor for name, total in totals.items()},
-            {name: size * factor for name, size in summands.items()},
-            {name: buffer.clone() for name, buffer in model.named_buffers() if (name, BUFFER) in state.values},
-        )
-
-
-def clip_factor(norm: float, clip: float) -> float:
-    return min(1.0, clip / (norm + 1e-6)) if clip else 1.0
+from harness.reference.passes import Models, Pass, clip_factor
+from harness.state.snapshot import Snapshot
+from harness.workload.tasks import Batch
 
 
 class Gradients:
@@ -94,6 +18,9 @@ class Gradients:
         self.models, self.state, self.batches, self.loss_scale = models, state, batches, loss_scale
         self.dtype = models.task.dtype
         self.exact = models.run(models.exact, state, batches)
+        if not models.is_known_to_repeat:
+            self._require_that_it_repeats()
+            models.is_known_to_repeat = True
         self._peak_noise = dict.fromkeys(self.exact.gradients, 0.0)
         self._norm_noise = dict.fromkeys(self.exact.gradients, 0.0)
         self._buffer_noise = dict.fromkeys(self.exact.buffers, 0.0)
@@ -101,6 +28,8 @@ class Gradients:
         self._measure(models.run(models.working, state, batches, loss_scale=loss_scale))
 
     def measure_more(self) -> None:
+        if not self.models.task.is_built_in:
+            self._require_that_it_repeats()  # it may draw only at some steps
         generator = torch.Generator().manual_seed(0)
         for _ in range(rounding.PROBES):
             self._measure(self.models.run(self.models.exact, self.state, self.batches, dither=generator))
@@ -141,6 +70,19 @@ class Gradients:
             return None
         noise = self._buffer_noise[name] + rounding.unit(self.dtype) * rounding.peak(exact.nan_to_num(0.0, 0.0, 0.0))
         return rounding.margin(exact.numel()) * noise
+
+    def _require_that_it_repeats(self) -> None:
+        """Randomness in a model would pass for rounding and widen the bounds, or be blamed on the engine."""
+        exact = self.exact.gradients
+        length = sum(gradient.square().sum().item() for gradient in exact.values()) ** 0.5
+        for seed in range(rounding.PROBES if self.exact.drew_random_numbers else 1):
+            again = self.models.run(self.models.exact, self.state, self.batches, seed=seed + 1).gradients
+            change = sum((again[name] - exact[name]).square().sum().item() for name in exact) ** 0.5
+            if change > rounding.UPDATE_ROUNDINGS * rounding.unit(torch.float32) * length:  # threads may reorder a sum
+                raise HarnessError(
+                    "the model draws random numbers even with its dropout switched off, or keeps a state outside its "
+                    "buffers: the same weights and batch give another gradient each time, so no step can be predicted"
+                )
 
     def _reduction_error(self, name: str) -> float:
         """Averaging and summing the micro-batches' gradients in any order, then scaling the sum."""

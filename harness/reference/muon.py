@@ -25,22 +25,34 @@ GAIN = _LINEAR**_ITERATIONS
 def orthogonalized(direction: torch.Tensor, dtype: torch.dtype = torch.float64, gram: bool = False) -> torch.Tensor:
     """Moves every singular value s near 1 by five rounds of s <- a s + b s^3 + c s^5, computed in `dtype`.
 
-    `gram` gathers the rounds into one factor before applying them. That is the same map with other rounding.
+    `gram` gathers the rounds into one factor before applying them, unless the matrix is square. That is the same
+    map with other rounding.
     """
-    matrix = direction.flatten(1) if direction.ndim == 4 else direction  # a convolution's filters are its rows
+    matrix = as_matrix(direction)
     rows, columns = matrix.shape[-2:]
     wide = (matrix.mT if rows > columns else matrix).double()
     wide = (wide / (torch.linalg.matrix_norm(wide, keepdim=True) + 1e-7)).to(dtype)
     identity = torch.eye(min(rows, columns), dtype=dtype)
-    for rounds in (_GRAM_RESTART, _ITERATIONS - _GRAM_RESTART) if gram else (1,) * _ITERATIONS:
+    for rounds in (_GRAM_RESTART, _ITERATIONS - _GRAM_RESTART) if gram and rows != columns else (1,) * _ITERATIONS:
         square, factor = wide @ wide.mT, identity
         for remaining in reversed(range(rounds)):
             polynomial = _LINEAR * identity + _CUBIC * square + _QUINTIC * square @ square
             factor = polynomial if factor is identity else polynomial @ factor
             square = polynomial @ square @ polynomial if remaining else square
         wide = factor @ wide
-    result = wide.double().mT * math.sqrt(rows / columns) if rows > columns else wide.double()
+    result = wide.double().mT * aspect_scale(matrix) if rows > columns else wide.double()
     return result.reshape(direction.shape)
+
+
+def as_matrix(direction: torch.Tensor) -> torch.Tensor:
+    """A convolution's filters are its rows."""
+    return direction.flatten(1) if direction.ndim == 4 else direction
+
+
+def aspect_scale(matrix: torch.Tensor) -> float:
+    """What a tall matrix's update is multiplied by after the iteration."""
+    rows, columns = matrix.shape[-2:]
+    return math.sqrt(rows / columns) if rows > columns else 1.0
 
 
 def by_shard(

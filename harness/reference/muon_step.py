@@ -1,22 +1,32 @@
-"""One Muon matrix's step: its momentum from the reference's gradient, its weight from the engine's momentum.
+"""One Muon matrix's step, link by link: the momentum, what goes into Newton-Schulz, what comes out, and the weight.
 
-Newton-Schulz magnifies noise in a gradient's weak directions up to 485 times. Starting it from the engine's own
-direction keeps the gradient's rounding out of the weight's bound.
+Each link starts from the engine's own value before it. Newton-Schulz magnifies noise in a gradient's weak directions
+up to 485 times, and in half precision it adds several percent of its own. So neither gets into the weight's bound.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from harness.reference import muon, rounding
-from harness.reference.prediction import Prediction, Statistic
-from harness.state.records import Moment
+from harness.reference import muon, newton_schulz, rounding
+from harness.reference.prediction import Intermediate, Prediction, Statistic
+from harness.state.records import Moment, NewtonSchulzCall
 from harness.state.snapshot import MASTER, Shard
 
 _LOOKALIKE = 0.1  # the share of the error that a known wrong step may leave unexplained
+
+
+@dataclass
+class Update:
+    """What the reference says of the step from the new momentum to the new weight."""
+
+    weight: Prediction
+    length: Statistic | None = None  # of the engine's step, along the direction
+    intermediates: dict[str, Intermediate] = field(default_factory=dict)
 
 
 @dataclass
@@ -29,14 +39,19 @@ class MuonStep:
     per_shard: bool
 
     def __post_init__(self) -> None:
-        self.beta = self.options["momentum"]
+        self.beta, self.lr = self.options["momentum"], self.options["lr"]
+        self.is_gram = self.options["ns_method"] == "gram"
         self.weight = self.before[MASTER].double()
+        self.decayed = self.weight * (1 - self.lr * self.options["weight_decay"])
+        actual = self.after.state.values.get((self.name, MASTER))
+        self.taken = (self.decayed - actual) / self.lr if self.lr and _has_shape(actual, self.weight) else None
         self.old = self.before.get(muon.MOMENTUM, torch.zeros_like(self.weight)).double()
         self.new = self.after.state.values.get((self.name, muon.MOMENTUM), self.old).double()
         if self.new.shape != self.old.shape:
             self.new = self.old  # the momentum's own comparison reports it
         regions = self.after.state.regions.get((self.name, MASTER), [])
         self.shards: set[Shard] = {region.shard for region in regions if region.shard}
+        self.parts = [shard for shard in self.shards if self.per_shard and shard.take(self.weight).numel()]
 
     def momentum(self, gradient: torch.Tensor, gradient_bound: float) -> Prediction:
         exact = self.beta * self.old + (1 - self.beta) * gradient
@@ -48,54 +63,105 @@ class MuonStep:
         error = rounding.spacing(self.new.abs() + self.old.abs(), self.dtype)
         return (self.new - self.beta * self.old) / (1 - self.beta), error / (1 - self.beta)
 
-    def weights(self, thorough: bool) -> tuple[Prediction, Statistic | None]:
-        """The weight after the step, and the length of the engine's step along the momentum's direction."""
-        direction, uncertainty = self._direction()
-        shards = self.shards if self.per_shard else set()
-        exact = muon.by_shard(direction, shards)
-        iteration_dtype = self.after.newton_schulz_dtype
-        probes = [muon.by_shard(direction, shards, iteration_dtype, self.options["ns_method"] == "gram")]
-        generator = torch.Generator().manual_seed(0)
-        for _ in range(rounding.PROBES * thorough):
-            noise = uncertainty * (2 * torch.rand(direction.shape, generator=generator, dtype=torch.float64) - 1)
-            moved = rounding.dithered(direction + noise, iteration_dtype, generator)
-            probes.append(muon.by_shard(moved, shards, iteration_dtype, self.options["ns_method"] == "gram"))
-        lr = self.options["lr"]
-        decayed = self.weight * (1 - lr * self.options["weight_decay"])
-        storage = 2 * rounding.spacing(self.weight.abs() + lr * exact.abs(), torch.float32)
-        # The update is rounded to the gradients' dtype, and the iteration's fp32 errors grow by its gain.
-        floor = rounding.spacing(exact, self.dtype) + muon.GAIN * rounding.unit(torch.float32) * rounding.peak(exact)
-        noise_peak = max(rounding.peak(probe - exact) for probe in probes)
-        bound = storage + lr * (floor + rounding.margin(exact.numel()) * noise_peak)
+    def update(self, thorough: bool) -> Update:
+        direction = (1 + self.beta) * self.new - self.beta * self.old  # Nesterov's
+        uncertainty = rounding.spacing(self.new.abs() + self.old.abs(), self.dtype)
+        call = self._recorded(direction, 4 * uncertainty)
+        if call is None:
+            return self._from_the_momentum(direction, uncertainty, thorough)
+        given = Intermediate(direction, call.given.double(), 4 * uncertainty)
+        if given.holds:
+            update = self._from_the_call(call, thorough)
+        else:
+            update = self._from_the_momentum(direction, uncertainty, thorough)
+        update.intermediates = {"newton_schulz_input": given} | update.intermediates
+        return update
+
+    def _from_the_momentum(self, direction: torch.Tensor, uncertainty: torch.Tensor, thorough: bool) -> Update:
+        """With no call to go by, the weight's bound has to take in all of the iteration's noise."""
+        # Each method has a half precision of its own, and one run can use both.
+        half = torch.float16 if self.is_gram else torch.bfloat16
+        dtype = half if self.after.iterates_in_halves else torch.float32
+        exact = muon.by_shard(direction, self.parts)
+        probes = newton_schulz.probes(direction, uncertainty, self.parts, dtype, self.is_gram, thorough)
+        bound = rounding.spacing(exact, self.dtype) + newton_schulz.bound(exact, probes)
+        is_sharp = dtype == self.dtype == torch.float32
+        return Update(
+            self._weight(exact, bound, direction), None if is_sharp else self._length(exact, probes, direction)
+        )
+
+    def _from_the_call(self, call: NewtonSchulzCall, thorough: bool) -> Update:
+        direction, dtype = call.given.double(), call.result.dtype
+        exact = muon.by_shard(direction, self.parts)
+        parts = [shard.take(exact) for shard in self.parts] or [exact]
+        scale = self._joined([torch.full_like(part, muon.aspect_scale(muon.as_matrix(part))) for part in parts])
+
+        def probes(dtype: torch.dtype, normalised_in: torch.dtype) -> list[torch.Tensor]:
+            uncertainty = rounding.unit(normalised_in) * direction.abs()
+            return newton_schulz.probes(direction, uncertainty, self.parts, dtype, self.is_gram, thorough)
+
+        # An iteration in halves may normalise its input in the input's own precision.
+        own = probes(dtype, dtype if dtype == torch.float32 else rounding.coarser(dtype, call.given.dtype))
+        result = Intermediate(exact, call.result.double() * scale, newton_schulz.bound(exact, own))
+        intermediates = {"newton_schulz": result}
+        if call.in_fp32 is not None:
+            bound = newton_schulz.bound(exact, probes(torch.float32, torch.float32))
+            intermediates["newton_schulz_in_fp32"] = Intermediate(exact, call.in_fp32.double() * scale, bound)
+        # A wrong iteration must show in the weight too.
+        expected = result.actual if all(found.holds for found in intermediates.values()) else exact
+        # The result is scaled in its own precision, and then cast to the gradients'.
+        bound = torch.where(scale == 1, 0.0, rounding.spacing(expected, dtype) / 2)
+        if self.dtype != dtype:
+            bound += rounding.spacing(expected.abs() + bound, self.dtype) / 2
+        length = None if dtype == torch.float32 else self._length(exact, own, direction)
+        return Update(self._weight(expected, bound, direction), length, intermediates)
+
+    def _weight(self, update: torch.Tensor, bound: torch.Tensor, direction: torch.Tensor) -> Prediction:
+        expected = self.decayed - self.lr * update
 
         def explain(actual: torch.Tensor) -> str | None:
             if self.per_shard or not self.shards:
                 return None
-            lookalike = decayed - lr * muon.by_shard(direction, self.shards)
-            matches = (actual - lookalike).norm() <= _LOOKALIKE * (actual - (decayed - lr * exact)).norm()
+            lookalike = self.decayed - self.lr * muon.by_shard(direction, self.shards)
+            matches = (actual - lookalike).norm() <= _LOOKALIKE * (actual - expected).norm()
             return "equal to per-shard Muon" if matches else None
 
-        prediction = Prediction(decayed - lr * exact, bound, self.weight, explain)
-        along = (exact * direction).sum().item()
-        actual = self.after.state.values.get((self.name, MASTER))
-        is_sharp = iteration_dtype == torch.float32 and (self.dtype == torch.float32 or not uncertainty.any())
-        if is_sharp or lr * along == 0 or getattr(actual, "shape", None) != exact.shape:
-            return prediction, None
-        # A half-precision iteration is far off in weak directions, which this weighting leaves out.
-        spread = max(((probe - exact) * direction).abs().sum().item() for probe in probes)
-        allowed = rounding.norm_margin(exact.numel()) * spread + ((storage / lr + floor) * direction.abs()).sum().item()
-        return prediction, Statistic(1.0, ((decayed - actual) / lr * direction).sum().item() / along, allowed / along)
+        return Prediction(expected, self._storage(update) + self.lr * bound, self.weight, explain)
 
-    def _direction(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Nesterov's direction, and how far the engine's may lie from it."""
-        direction = (1 + self.beta) * self.new - self.beta * self.old
-        uncertainty = rounding.spacing(self.new.abs() + self.old.abs(), self.dtype)
-        # Half precision leaves too much of it uncertain, so the ranks record what they orthogonalised.
-        # A recording is used only if it is this direction to within that uncertainty.
-        for recorded in self.after.newton_schulz_inputs:
-            if recorded.numel() == direction.numel() and recorded.shape[0] == direction.shape[0]:
-                candidate = recorded.reshape(direction.shape)
-                is_near = (candidate[0] - direction[0]).abs() <= 4 * uncertainty[0]
-                if is_near.all() and ((candidate - direction).abs() <= 4 * uncertainty).all():
-                    return candidate.double(), torch.zeros(())
-        return direction, uncertainty
+    def _storage(self, update: torch.Tensor) -> torch.Tensor:
+        return 2 * rounding.spacing(self.weight.abs() + self.lr * update.abs(), torch.float32)
+
+    def _length(self, exact: torch.Tensor, probes: list[torch.Tensor], direction: torch.Tensor) -> Statistic | None:
+        """A half-precision iteration is far off in weak directions, which this weighting leaves out."""
+        along = (exact * direction).sum().item()
+        if self.taken is None or along == 0:
+            return None
+        spread = max(((probe - exact) * direction).abs().sum().item() for probe in probes)
+        floor = (
+            self._storage(exact) / self.lr + rounding.spacing(exact, self.dtype) + newton_schulz.bound(exact, [exact])
+        )
+        allowed = rounding.norm_margin(exact.numel()) * spread + (floor * direction.abs()).sum().item()
+        return Statistic(1.0, (self.taken * direction).sum().item() / along, allowed / along)
+
+    def _recorded(self, direction: torch.Tensor, allowed: torch.Tensor) -> NewtonSchulzCall | None:
+        """The engine's call for this matrix, or its calls for the shards put together, in the parameter's shape."""
+        wholes = (direction, allowed, torch.zeros_like(direction) if self.taken is None else self.taken)
+        by_part = [tuple(map(shard.take, wholes)) for shard in self.parts] or [wholes]
+        calls = [newton_schulz.call_for(self.after.newton_schulz, *part) for part in by_part]
+        if not all(calls):
+            return None
+        return NewtonSchulzCall(
+            *(None if parts[0] is None else self._joined(parts) for parts in zip(*calls, strict=True))
+        )
+
+    def _joined(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        if not self.parts:
+            return parts[0].reshape(self.weight.shape)
+        whole = parts[0].new_zeros(self.weight.numel())
+        for shard, part in zip(self.parts, parts, strict=True):
+            whole[shard.positions(tuple(self.weight.shape))] = part.reshape(-1)
+        return whole.view(self.weight.shape)
+
+
+def _has_shape(value: Any, like: torch.Tensor) -> bool:
+    return getattr(value, "shape", None) == like.shape

@@ -24,3 +24,16 @@ class Statistic:
     expected: float
     actual: float
     bound: float
+
+
+@dataclass
+class Intermediate:
+    """A tensor that the engine worked out on its way to the new state."""
+
+    expected: torch.Tensor
+    actual: torch.Tensor
+    bound: torch.Tensor | float
+
+    @property
+    def holds(self) -> bool:
+        return bool(((self.actual - self.expected).abs() <= self.bound).all())

@@ -17,6 +17,10 @@ def unit(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
 
 
+def coarser(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    return max(first, second, key=unit)
+
+
 def margin(elements: int) -> float:
     """How far the engine's noise may exceed the largest that was measured. Few elements measure it less well."""
     return 4 + 8 / math.sqrt(max(elements, 1))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from harness.scenario.schema import Scenario
+from harness.state.values import plain
 from harness.workload.optimizers import full_options
 
 
@@ -41,14 +42,27 @@ class Schedule:
             scheduled.append(options | {k: v for k, v in changes.items() if k == "lr" or k in self.defaults})
         return scheduled
 
+    def scheduled(self, index: int, applied: int) -> set[str]:
+        """The options of a group that the scheduler sets around the step that follows `applied` steps."""
+        if self.scheduler is None:
+            return set()
+        declared = self.declared[index]
+        changed = {
+            name
+            for options in (self.options(applied)[index], self.options(applied + 1)[index])
+            for name, value in options.items()
+            if name not in declared or plain(value) != plain(declared[name])
+        }
+        return changed | {"lr"}
+
     def _from_torch(self, applied: int) -> list[dict[str, Any]]:
         while len(self.history) <= applied:
             if self.history:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # that the stand-in itself never steps
                     self.torch_scheduler.step()
-            pairs = zip(self.stand_in.param_groups, self.declared, strict=True)
-            self.history.append([{name: group[name] for name in declared} for group, declared in pairs])
+            groups = self.stand_in.param_groups
+            self.history.append([{name: group[name] for name in group if name != "params"} for group in groups])
         return self.history[applied]
 
 

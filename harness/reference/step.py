@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from harness.reference import muon
+from harness.reference import muon, options
 from harness.reference.clipping import clipped_norm
 from harness.reference.elementwise import predict_update
-from harness.reference.gradients import Gradients, Models
+from harness.reference.gradients import Gradients
 from harness.reference.loss_scale import next_scaler
 from harness.reference.muon_step import MuonStep
-from harness.reference.prediction import Prediction, Statistic
+from harness.reference.passes import Models
+from harness.reference.prediction import Intermediate, Prediction, Statistic
 from harness.reference.schedule import Schedule
 from harness.results import Comparison, Difference
 from harness.scenario.parameters import assign_groups
@@ -26,7 +27,6 @@ from harness.state.snapshot import ENGINE, GRADIENT, LOSS_SCALER, MASTER, WORKIN
 from harness.workload.tasks import Task, describe_parameters
 
 LOSS = (ENGINE, "loss")
-_SCHEDULE_PRECISION = 1e-12  # schedules are Python floats, computed here by other formulas
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Expected:
     """Everything that the reference says about one step."""
 
     predictions: dict[Key, Prediction] = field(default_factory=dict)
+    intermediates: dict[Key, Intermediate] = field(default_factory=dict)
     statistics: dict[Key, Statistic] = field(default_factory=dict)
 
 
@@ -82,7 +83,7 @@ class ReferenceStep:
         engine_skipped = after.state[ENGINE, "skipped_steps"] > before[ENGINE, "skipped_steps"]
         may_skip = engine_skipped and self.scenario.precision == "fp16" and self.gradients.may_overflow()
         self.skipped = number in self.scenario.overflow or may_skip
-        self.options = reference.schedule.options(applied)
+        self.options = [own | self._carried(index) for index, own in enumerate(reference.schedule.options(applied))]
         self.is_thorough = False
         self.expected = self._predict()
 
@@ -113,7 +114,7 @@ class ReferenceStep:
         comparison.differences += [
             found
             for found in key_differences(predictions, observed)
-            if names.is_parameter(found.param) or (found.kind == "missing" and not found.param.startswith("<group"))
+            if names.is_parameter(found.param) or (found.kind == "missing" and not self._never_had(found))
         ]
         for key, prediction in predictions.items():
             if key in observed:
@@ -129,9 +130,12 @@ class ReferenceStep:
                 if found.differences and prediction.explain and found.differences[0].kind == "values":
                     found.differences[0].diagnosis = prediction.explain(observed[key]) or found.differences[0].diagnosis
                 comparison.add(found)
-        for key, statistic in self.expected.statistics.items():
-            comparison.add(compare_values(key, statistic.expected, statistic.actual, bound=statistic.bound))
+        for key, pair in (self.expected.intermediates | self.expected.statistics).items():
+            comparison.add(compare_values(key, pair.expected, pair.actual, bound=pair.bound))
         return comparison
+
+    def _never_had(self, missing: Difference) -> bool:
+        return names.is_group(missing.param) and (missing.param, missing.state) not in self.before.values
 
     def _is_muon(self, name: str) -> bool:
         index = self.states.get(name, {}).get(names.GROUP)
@@ -178,6 +182,7 @@ class ReferenceStep:
         predictions = {
             (ENGINE, "global_steps"): Prediction(counters["global_steps"] + 1),
             (ENGINE, "skipped_steps"): Prediction(counters["skipped_steps"] + self.skipped),
+            (ENGINE, "global_samples"): Prediction(self._samples()),
         }
         fp16_config = setting(phase_config(self.scenario, self.phase), "fp16", {})
         for name, value in next_scaler(self.states.get(LOSS_SCALER, {}), self.skipped, fp16_config).items():
@@ -185,15 +190,30 @@ class ReferenceStep:
         return predictions | self.option_predictions(self.applied + (not self.skipped))
 
     def option_predictions(self, applied: int) -> dict[Key, Prediction]:
+        held = self.states if applied == self.applied else self.after.state.by_owner()
         predictions = {}
-        for index, options in enumerate(self.reference.schedule.options(applied)):
-            for name, value in options.items():
-                if isinstance(value, float):
-                    scale = max(abs(value), abs(self.reference.schedule.declared[index][name]))
-                    predictions[group_name(index), name] = Prediction(value, _SCHEDULE_PRECISION * scale)
-                elif value is not None and name != "betas":
-                    predictions[group_name(index), name] = Prediction(names.plain(value))
+        for index, scheduled in enumerate(self.reference.schedule.options(applied)):
+            declared = self.reference.schedule.declared[index]
+            found = options.predictions(scheduled | self._carried(index), declared, held.get(group_name(index), {}))
+            predictions |= {(group_name(index), name): prediction for name, prediction in found.items()}
         return predictions
+
+    def _samples(self) -> int:
+        """DeepSpeed may count each sample once for each TP rank, and which it does depends on how it was set up."""
+        before = self.before[ENGINE, "global_samples"]
+        by_each_tp_rank = before + self.scenario.rows * self.layout.tp
+        if self.after.state.values.get((ENGINE, "global_samples")) == by_each_tp_rank:
+            return by_each_tp_rank
+        return before + self.scenario.rows
+
+    def _carried(self, index: int) -> dict[str, Any]:
+        """Only a user's own optimizer writes to its group. The step before has checked what it wrote."""
+        if not self.applied or ":" not in self.scenario.optimizer[index].type:
+            return {}
+        schedule = self.reference.schedule
+        scheduled = schedule.scheduled(index, self.applied)
+        held = {name: value for name, value in self.states.get(group_name(index), {}).items() if name not in scheduled}
+        return options.carried(schedule.declared[index], held)
 
     def _elementwise_group(self, index: int, members: list[str], expected: Expected) -> dict[str, Any]:
         received: dict[str, Any] = {}
@@ -202,10 +222,10 @@ class ReferenceStep:
             expected.predictions[name, GRADIENT] = Prediction(exact, self.gradients.bound(name))
             gradient = self.after.gradients.values.get((name, GRADIENT))
             received[name] = gradient if getattr(gradient, "shape", None) == exact.shape else exact
-        group = self.scenario.optimizer[index]
-        expected.predictions |= predict_update(
-            self.scenario, group, self.options[index], self.states, received, self.is_thorough
-        )
+        update = predict_update(self.scenario, index, self.options[index], self.states, received, self.is_thorough)
+        for name in self.reference.schedule.scheduled(index, self.applied):
+            update.pop((group_name(index), name), None)  # the scheduler has the last word
+        expected.predictions |= update
         return {name: (gradient, torch.zeros(())) for name, gradient in received.items()}
 
     def _muon_group(self, index: int, members: list[str], expected: Expected) -> dict[str, Any]:
@@ -215,9 +235,11 @@ class ReferenceStep:
             step = MuonStep(name, self.options[index], self.states[name], self.after, self.gradients.dtype, per_shard)
             gradient = self.gradients.exact.gradients[name]
             expected.predictions[name, muon.MOMENTUM] = step.momentum(gradient, self.gradients.bound(name))
-            expected.predictions[name, MASTER], step_length = step.weights(self.is_thorough)
-            if step_length:
-                expected.statistics[name, "step_length"] = step_length
+            update = step.update(self.is_thorough)
+            expected.predictions[name, MASTER] = update.weight
+            expected.intermediates |= {(name, link): found for link, found in update.intermediates.items()}
+            if update.length:
+                expected.statistics[name, "step_length"] = update.length
             if step.beta < 1:
                 received[name] = step.implied_gradient()
         return received

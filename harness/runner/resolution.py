@@ -28,10 +28,10 @@ class Resolution:
         ]
 
     def blindness(self, scenario: Scenario) -> str | None:
-        """Why a pass would say nothing of any gradient. The built-in models are smooth and draw no random numbers."""
+        """Why a pass would say nothing of any gradient. The built-in models are smooth."""
         if isinstance(scenario.model, Custom | HuggingFace) and min(self.gradients.values(), default=0) >= 1:
             return (
-                "the reference cannot tell this model's gradient from zero: the model draws random numbers, "
-                "or magnifies rounding until it is as large as the gradient"
+                "the reference cannot tell this model's gradient from zero: "
+                "the model magnifies rounding until it is as large as the gradient"
             )
         return None

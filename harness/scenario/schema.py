@@ -167,7 +167,7 @@ class Group(_WithOptions):
     params: Words | None = None
     """`matrices`, `vectors` or globs. The first group that matches wins; a group without it takes the rest."""
     type: str
-    """`muon`, a `torch.optim` name, or `module:Class`."""
+    """`muon` for DeepSpeed's, `torch.optim.Muon` for torch's, any other `torch.optim` name, or `module:Class`."""
 
     @field_validator("type")
     @classmethod
@@ -176,6 +176,8 @@ class Group(_WithOptions):
             return _import_path(name)
         if reason := vocabulary.UNUSABLE_OPTIMIZERS.get(name.lower()):
             raise ValueError(reason)
+        if name.lower() == "torch.optim.muon":  # plain `muon` is DeepSpeed's, whose defaults differ
+            return "torch.optim:Muon"
         if spelled := canonical(name.removeprefix("torch.optim."), vocabulary.OPTIMIZERS):
             return spelled
         raise ValueError(unknown("optimizer", name, [known.lower() for known in vocabulary.OPTIMIZERS]))
@@ -284,7 +286,7 @@ class Scenario(_Section):
     orthogonalize: Annotated[Literal["whole", "per-shard"], _one_of("way", "whole", "per-shard")] = "whole"
     """Whether Muon under TP is meant to orthogonalise the whole matrix or each shard alone."""
     kernels: Annotated[Literal["auto", "portable", "native"], _one_of("kernels", "auto", "portable", "native")] = "auto"
-    """`portable`: torch's Adam and fp32 Newton-Schulz. `native`: DeepSpeed's. `auto`: native on CUDA only."""
+    """`portable`: torch's Adam and fp32 Newton-Schulz. `native`: those of a GPU run. `auto`: native on CUDA."""
     setup: ImportPath | None = None
     """`module:function`, called as `(phase, rank)` in each rank and, with rank None, before each conversion."""
     marks: Words = []

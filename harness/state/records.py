@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,14 +15,20 @@ from harness.state.snapshot import Snapshot
 FRESH = "fresh"  # the moment before a checkpoint is loaded; every other moment is the number of steps taken
 
 
+class NewtonSchulzCall(NamedTuple):
+    given: torch.Tensor
+    result: torch.Tensor  # in the precision that the iteration ran in
+    in_fp32: torch.Tensor | None = None  # where that was a half: what the same function makes of `given` in fp32
+
+
 @dataclass
 class RankRecord:
     """One rank's state at one moment, and what it saw of the step that led there."""
 
     state: list[Piece]
     gradients: list[Piece] = field(default_factory=list)
-    newton_schulz_inputs: list[torch.Tensor] = field(default_factory=list)
-    newton_schulz_dtype: torch.dtype = torch.float32
+    newton_schulz: tuple[NewtonSchulzCall, ...] = ()
+    newton_schulz_dtype: torch.dtype = torch.float32  # of the last call, so it says only whether halves were used
     loss: float = 0.0
     gradient_norm: float | None = None
 
@@ -33,8 +39,8 @@ class Moment:
 
     state: Snapshot
     gradients: Snapshot  # as the optimizer received them: reduced, unscaled and clipped
-    newton_schulz_inputs: list[torch.Tensor]
-    newton_schulz_dtype: torch.dtype
+    newton_schulz: list[NewtonSchulzCall]
+    iterates_in_halves: bool
     loss: float
     gradient_norms: list[float]  # as each rank's engine reports it
 
@@ -63,8 +69,8 @@ def read_moment(folder: Path, moment: int | str, ranks: int) -> Moment | None:
     return Moment(
         state=assemble(piece for record in records for piece in record.state),
         gradients=assemble(piece for record in records for piece in record.gradients),
-        newton_schulz_inputs=[matrix for record in records for matrix in record.newton_schulz_inputs],
-        newton_schulz_dtype=max((record.newton_schulz_dtype for record in records), key=lambda d: torch.finfo(d).eps),
+        newton_schulz=[call for record in records for call in record.newton_schulz],
+        iterates_in_halves=any(record.newton_schulz_dtype != torch.float32 for record in records),
         loss=sum(record.loss for record in records) / ranks,
         gradient_norms=[record.gradient_norm for record in records if record.gradient_norm is not None],
     )

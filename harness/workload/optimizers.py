@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from harness.scenario.problems import Problem
 from harness.scenario.schema import Group, Scenario
 from harness.scenario.vocabulary import ADAMS
 from harness.workload.lookup import look_up
@@ -36,8 +39,23 @@ def full_options(scenario: Scenario, group: Group) -> dict[str, Any]:
     options = declared_options(scenario, group)
     if group.is_muon:
         return options
-    built = optimizer_class(group.type)([torch.zeros(1, requires_grad=True)], **options)
-    return {name: value for name, value in built.param_groups[0].items() if name != "params"}
+    return {name: value for name, value in _stand_in(scenario, group).param_groups[0].items() if name != "params"}
+
+
+def _stand_in(scenario: Scenario, group: Group) -> Any:
+    """The group's optimizer on a parameter that is not the model's: a vector, or a matrix if it takes nothing else."""
+    build = functools.partial(optimizer_class(group.type), **declared_options(scenario, group))
+    with contextlib.suppress(Exception):  # any other cause is met again below
+        return build([torch.zeros(1, requires_grad=True)])
+    optimizer = build([torch.zeros(1, 1, requires_grad=True)])
+    for index, phase in enumerate(scenario.phases):
+        if phase.zero:
+            raise Problem(
+                ("phases", index, "zero"),
+                f"{group.type} takes only matrices, and ZeRO-{phase.zero} flattens a group's parameters into one "
+                "vector. Use 'zero: 0', or 'type: muon' for DeepSpeed's Muon",
+            )
+    return optimizer
 
 
 class MixedOptimizer(torch.optim.Optimizer):
@@ -48,17 +66,18 @@ class MixedOptimizer(torch.optim.Optimizer):
     """
 
     def __init__(self, groups: Iterable[dict[str, Any]], scenario: Scenario) -> None:
+        self.scenario = scenario
         self.members = {
-            index: optimizer_class(group.type)(
-                [torch.zeros(1, requires_grad=True)], **declared_options(scenario, group)
-            )
-            for index, group in enumerate(scenario.optimizer)
-            if not group.is_muon
+            index: _stand_in(scenario, group) for index, group in enumerate(scenario.optimizer) if not group.is_muon
         }
         super().__init__(groups, {})
 
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             member = self.members[group["member"]]
+            # An optimizer may make its state only as it is built, as Adagrad does in torch 2.11.
+            if new := [weight for weight in group["params"] if weight.grad is not None and not self.state.get(weight)]:
+                options = declared_options(self.scenario, self.scenario.optimizer[group["member"]])
+                self.state.update(type(member)(new, **options).state)
             member.param_groups, member.state = [group], self.state
             member.step()

@@ -11,7 +11,7 @@ from torch import nn
 
 from harness.scenario import schema
 from harness.scenario.parameters import Parameter, declared_parameters, matching
-from harness.workload import models
+from harness.workload import dropout, models
 from harness.workload.lookup import look_up
 
 Batch = tuple[torch.Tensor, ...]
@@ -27,6 +27,7 @@ class Task:
     def __init__(self, scenario: schema.Scenario, folder: Path) -> None:
         self.scenario = scenario
         self.spec = scenario.model
+        self.is_built_in = not isinstance(self.spec, schema.HuggingFace | schema.Custom)
         self.dtype = DTYPES[scenario.precision]
         self.hf_config = _hf_config(self.spec.config, folder) if isinstance(self.spec, schema.HuggingFace) else None
 
@@ -36,12 +37,7 @@ class Task:
         set_seed = torch.manual_seed if torch.cuda.is_initialized() else torch.default_generator.manual_seed
         set_seed(self.scenario.seed * 1000 + phase)
         model = self._construct()
-        for module in model.modules():
-            # No two layouts would draw the same masks.
-            if isinstance(module, nn.modules.dropout._DropoutNd):
-                module.p = 0.0
-            if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
-                module.dropout = 0.0
+        dropout.zero_rates(model)
         frozen = matching(self.spec.frozen, describe_parameters(model), ("model", "frozen"))
         for parameter in frozen:
             model.get_parameter(parameter.name).requires_grad_(False)
@@ -56,9 +52,12 @@ class Task:
         return [chunks[rank :: phase.dp] for rank in range(phase.dp)]
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        if self.hf_config is not None:
-            return model(input_ids=batch[0], labels=batch[0], use_cache=False).loss
-        return model(*batch)
+        if self.is_built_in:
+            return model(*batch)
+        with dropout.WithoutDropout():
+            if self.hf_config is not None:
+                return model(input_ids=batch[0], labels=batch[0], use_cache=False).loss
+            return model(*batch)
 
     def _construct(self) -> nn.Module:
         spec = self.spec
@@ -132,7 +131,5 @@ def _hf_config(source: dict[str, Any] | str, folder: Path) -> Any:
         config = AutoConfig.for_model(**source)
     else:
         config = AutoConfig.from_pretrained(folder / source if (folder / source).exists() else source)
-    for name, value in config.to_dict().items():
-        if "drop" in name and isinstance(value, float):
-            setattr(config, name, 0.0)
+    dropout.zero_named_rates(config)
     return config
