@@ -54,7 +54,9 @@ def the_cpu_at_the_end():
     """The launcher and the server take the CUDA route, and DeepSpeed is told to train on the CPU."""
     with pytest.MonkeyPatch.context() as patch:
         real = connection._environment
-        patch.setattr(connection, "_environment", lambda device: real(device) | {"DS_ACCELERATOR": "cpu"})
+        # Where it is shown GPUs and finds no driver, a CUDA build of torch starts CUDA in order to count them.
+        on_the_cpu = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        patch.setattr(connection, "_environment", lambda device: real(device) | on_the_cpu)
         yield
 
 
