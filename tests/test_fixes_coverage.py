@@ -1,7 +1,6 @@
 """On a class or a feature that a fix does not know, the run is stock DeepSpeed's, and the fix warns once."""
 
 import importlib
-import types
 import weakref
 
 import pytest
@@ -12,9 +11,7 @@ from plain_training import (
     ADAMW,
     MUON,
     Model,
-    compiled_adams,
     config,
-    import_compiled_adams,
     initialize,
     on_ranks,
     train,
@@ -71,37 +68,6 @@ def test_a_subclass_is_left_to_upstream(session, tmp_path, fix, target, feature)
     (fixed, stock), (warning,) = on_ranks(session, stock_and_fixed, fix, target, feature, tmp_path)
     assert fixed == stock
     assert f"fix {fix}: it does not cover the class {__name__}.Own" in warning
-
-
-def resume_superoffload(folder):
-    """Its worker process needs a GPU, and is replaced by one that only keeps what it is given."""
-    from deepspeed.runtime.superoffload import superoffload_stage3
-
-    import_compiled_adams()
-    harness.fixes.apply()
-    adam = {"type": "AdamW", "params": {"lr": 0.01}}
-    engine = initialize(config(3, adam, zero=OFFLOAD))
-    train(engine, 2)
-    engine.save_checkpoint(folder)
-    harness.convert(folder, folder / "converted")
-    given = {}
-    superoffload_stage3._validate_superoffload_accelerator = lambda: None
-    superoffload_stage3.SuperOffloadCPUOptimizer = lambda **_: types.SimpleNamespace(set_state=given.update)
-    superoffload_stage3.SuperOffloadOptimizer_Stage3._check_shm_size = lambda *_: None
-    zero = {"offload_optimizer": {"device": "cpu", "super_offload": True}}
-    with warnings_of_fixes() as warned:
-        initialize(config(3, adam, universal=True, zero=zero), Model(seed=1)).load_checkpoint(folder)
-    (saved,) = engine.optimizer.optimizer.state.values()
-    return saved["exp_avg"], [state["exp_avg"] for state in given.values()], warned
-
-
-@pytest.mark.nightly
-def test_superoffloads_worker_gets_the_moments(session, tmp_path):
-    session.prepare(compiled_adams())
-    saved, given, (warning,) = on_ranks(session, resume_superoffload, tmp_path, ranks=1)
-    assert saved.any()
-    assert given and torch.equal(torch.cat(given), saved)
-    assert "does not cover the class deepspeed.runtime.superoffload" in warning
 
 
 def resume_a_subclass(folder):

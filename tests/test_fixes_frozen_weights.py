@@ -73,7 +73,7 @@ def test_a_frozen_weight_of_another_kind_is_left_as_it_was_built(session, tmp_pa
 
 def resumed_quantised(folder):
     """DeepSpeed's quantiser is a CUDA kernel, and is replaced by one with a single scale."""
-    from deepspeed.runtime.zero.partition_parameters import CUDAQuantizer
+    from deepspeed.runtime.zero.partition_parameters import CUDAQuantizer, Init
 
     def quantize(values, *_):
         scale = values.abs().max().reshape(1).float() / 127
@@ -84,6 +84,7 @@ def resumed_quantised(folder):
 
     backend = types.SimpleNamespace(quantize=quantize, dequantize=dequantize, Symmetric=0)
     CUDAQuantizer.backend_module = CUDAQuantizer.quantizer_cuda_module = backend
+    Init.quantizer_module = CUDAQuantizer()  # where DeepSpeed 0.19 looks for it
     harness.fixes.apply()
     base, half = torch.linspace(-0.9, 0.9, 64), {"fp16": {"enabled": True}}
     save_and_convert(initialize(config(3, ADAMW, **half), with_codes(base)), folder)

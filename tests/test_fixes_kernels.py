@@ -2,6 +2,7 @@
 
 import fractions
 import itertools
+import types
 
 import pytest
 import torch
@@ -181,3 +182,34 @@ def adagrad_without_saved_state(folder, stage):
 @pytest.mark.parametrize("stage", [0, 3])
 def test_adagrad_has_its_state_before_it_steps(session, tmp_path, stage):
     assert on_ranks(session, adagrad_without_saved_state, tmp_path, stage, ranks=1) == (True, True)
+
+
+def resume_superoffload(folder):
+    """Its worker process needs a GPU, and is replaced by one that only keeps what it is given."""
+    from deepspeed.runtime.superoffload import superoffload_stage3
+
+    import_compiled_adams()
+    harness.fixes.apply()
+    adam = {"type": "AdamW", "params": {"lr": 0.01}}
+    engine = initialize(config(3, adam, zero={"offload_optimizer": {"device": "cpu"}}))
+    train(engine, 2)
+    engine.save_checkpoint(folder)
+    harness.convert(folder, folder / "converted")
+    given = {}
+    superoffload_stage3._validate_superoffload_accelerator = lambda: None
+    superoffload_stage3.SuperOffloadCPUOptimizer = lambda **_: types.SimpleNamespace(set_state=given.update)
+    superoffload_stage3.SuperOffloadOptimizer_Stage3._check_shm_size = lambda *_: None
+    zero = {"offload_optimizer": {"device": "cpu", "super_offload": True}}
+    with warnings_of_fixes() as warned:
+        initialize(config(3, adam, universal=True, zero=zero), Model(seed=1)).load_checkpoint(folder)
+    (saved,) = engine.optimizer.optimizer.state.values()
+    return saved["exp_avg"], [state["exp_avg"] for state in given.values()], warned
+
+
+@pytest.mark.nightly
+def test_superoffloads_worker_gets_the_moments(session, tmp_path):
+    session.prepare(compiled_adams())
+    saved, given, (warning,) = on_ranks(session, resume_superoffload, tmp_path, ranks=1)
+    assert saved.any()
+    assert given and torch.equal(torch.cat(given), saved)
+    assert "does not cover the class deepspeed.runtime.superoffload" in warning
