@@ -160,7 +160,7 @@ def test_a_users_object_is_restored_and_what_is_not_is_warned_of(session, tmp_pa
 
 
 def adagrad_without_saved_state(folder, stage):
-    """As torch 2.13 saves it before the first step. Earlier releases cannot make a state later."""
+    """As torch 2.13 saves it before the first step. On torch 2.11 it cannot make a state later."""
     harness.fixes.apply()
     engines = []
     for universal in (False, False, True):

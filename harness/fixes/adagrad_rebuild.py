@@ -25,7 +25,7 @@ def _acts_on(wrapper: Any) -> bool:
 
 
 def fresh_state(adagrad: Any, group: dict[str, Any], weight: torch.Tensor) -> dict[str, Any]:
-    """Before torch 2.13, Adagrad makes a weight's state only as it is built."""
+    """On torch 2.11, Adagrad makes a weight's state only as it is built."""
     return torch.optim.Adagrad([group | {"params": [weight]}], **adagrad.defaults).state[weight]
 
 
