@@ -91,12 +91,25 @@ class Pair:
         return any(re.fullmatch(pattern, name) for pattern in MAY_DIFFER)
 
 
+def is_all_padding(content, path):
+    """A rank's share of a small group may hold no element of any parameter."""
+    if path[1:3] == ("base_optimizer_state", "state") and isinstance(path[3], int) and path[4:] != ("step",):
+        group = path[3]
+    elif path[1:2] == ("single_partition_of_fp32_groups",):
+        group = path[2]
+    else:
+        return False
+    return not content["optimizer_state_dict"]["single_partition_of_fp32_groups"][group].numel()
+
+
 @pytest.mark.parametrize("count", [15, pytest.param(None, marks=pytest.mark.nightly, id="all")])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_change_of_any_one_value(kind, count, tmp_path):
     pair = Pair(kind, tmp_path)
     files = [file for file in pair.files if file.suffix not in ("", ".py")]
-    places = [(file, path) for file in files for path in value_changes.places(value_changes.load(file))]
+    contents = {file: value_changes.load(file) for file in files}
+    places = [(file, path) for file in files for path in value_changes.places(contents[file])]
+    places = [(file, path) for file, path in places if not is_all_padding(contents[file], path)]
     places = [place for place in places if not pair.may_differ(pair.name(*place))]
     assert len(places) > 50
     unseen = []

@@ -45,6 +45,8 @@ def places(value, path=()):
     if not parts:
         yield path
         return
+    if not isinstance(value, dict) and len(parts) > 600:  # the words of a random generator, which are all alike
+        parts = {key: parts[key] for key in (0, 300, len(parts) - 1)}
     for key, part in parts.items():
         yield from places(part, (*path, key))
     if isinstance(value, dict):

@@ -118,7 +118,8 @@ def _record_differences(name: str, first: dict[str, Any], second: dict[str, Any]
 def _model_records(model: dict[str, Any]) -> dict[str, Any]:
     records = {key: model[key] for key in (*_MODEL_RECORDS, *_EMPTY_UNLESS_USED) if key in model}
     records["frozen_param_shapes"] = model.get("frozen_param_shapes") or {}
-    records["frozen_param_fragments"] = dict.fromkeys(model.get("frozen_param_fragments") or ())
+    fragments = model.get("frozen_param_fragments") or {}
+    records["frozen_param_fragments"] = {name: fragment.numel() for name, fragment in fragments.items()}
     if model.get("param_shapes") is not None:  # so the optimizer is in the shards
         records["optimizer"] = model.get("optimizer")
     return records

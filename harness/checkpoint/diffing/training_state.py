@@ -26,8 +26,8 @@ def compare_state(expected: Side, actual: Side, pool: Executor) -> Comparison:
     comparison.add(_foreign_options(expected, actual, comparison))
     comparison.add(_settings(expected.checkpoint, actual.checkpoint))
     for difference in key_differences(expected.entries, actual.entries):
-        lacking = actual if difference.kind == "missing" else expected
-        if difference.state == FROZEN and _left_out_frozen(lacking.checkpoint, difference.param):
+        having, lacking = (expected, actual) if difference.kind == "missing" else (actual, expected)
+        if difference.state == FROZEN and _left_out_frozen(lacking, having, difference.param):
             comparison.not_compared.append(f"{difference.param}: {lacking.given} was saved without its frozen weights")
         else:
             comparison.differences.append(difference)
@@ -61,10 +61,11 @@ def _same_stretches(expected: Side, actual: Side, key: Key) -> bool:
     return bool(first and second) and same_bytes(first, second, reject_nan=key[1] != FROZEN)
 
 
-def _left_out_frozen(checkpoint: Checkpoint, name: str) -> bool:
+def _left_out_frozen(lacking: Side, having: Side, name: str) -> bool:
     """`exclude_frozen_parameters` overlooks the second name of a tied weight, which ZeRO-3 then saves empty."""
-    header = checkpoint.header
-    return checkpoint.zero == 3 and name in header["module"] and header.get("frozen_param_fragments") is None
+    header = lacking.checkpoint.header
+    is_saved_empty = lacking.checkpoint.zero == 3 and having.checkpoint.zero < 3 and name in header["module"]
+    return is_saved_empty and header.get("frozen_param_fragments") is None
 
 
 def _foreign_options(expected: Side, actual: Side, so_far: Comparison) -> Comparison:
