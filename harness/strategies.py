@@ -174,6 +174,8 @@ def _kernels(draw: Draw, scenario: dict[str, Any]) -> str:
     if not shutil.which(os.environ.get("CXX", "c++")):
         return "portable"
     for index, phase in enumerate(phases):
+        if phase.get("resume") == "native":  # DeepSpeed's own checkpoint has the saving kernel's groups and layout
+            wants_torchs[index] = wants_torchs[index - 1]
         if wants_torchs[index]:
             config = phase.get("deepspeed", {}) | {"optimizer": {"params": {"torch_adam": True}}}
             phases[index] = phase | {"deepspeed": config}

@@ -1,9 +1,13 @@
 """Bounds are measured, so a model could widen them until anything passes. It must not pass in silence."""
 
+from pathlib import Path
+
 import pytest
+import torch
 
 from fixtures.faults import hosts, ladder
 from fixtures.faults.fault import run
+from harness.state.records import read_moment
 
 nightly = pytest.mark.nightly
 
@@ -40,8 +44,45 @@ def test_a_step_below_the_weights_rounding_is_reported(session):
     assert result.warnings == ["group 0's steps are too small to tell from the rounding of its weights"]
 
 
+# The sensitivities that the README claims, on both kinds of kernel.
+CLAIMED = {
+    "adamw": {"fp32": 2e-4, "bf16": 2e-4},
+    "muon": {"fp32": 5e-6, "bf16": 5e-4},
+    "muon_standard": {"fp32": 5e-6, "bf16": 5e-4},
+    "newton_schulz": {"fp32": 1e-4, "bf16": 1e-4},
+    "clip": {"fp32": 2e-6, "bf16": 1e-2},
+}
+
+
 @nightly
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 0.001), ("bf16", 0.05)])
-@pytest.mark.parametrize("fault", [ladder.adamw, ladder.muon, ladder.clip], ids=lambda fault: fault.name)
-def test_a_small_error_is_caught(session, fault, precision, error):
-    assert [check.name for check in run(session, fault.scenario(precision, error)).failed_checks] == ["reference"]
+@pytest.mark.parametrize(("kernels", "precision"), ladder.COLUMNS)
+@pytest.mark.parametrize("fault", ladder.LADDERS, ids=lambda fault: fault.name)
+def test_the_claimed_error_is_caught(session, fault, kernels, precision):
+    result = run(session, fault.scenario(precision, CLAIMED[fault.name][precision], kernels))
+    assert [check.name for check in result.failed_checks] == ["reference"]
+    # It is the arithmetic that gives it away, and no setting on show.
+    assert not {"lr", "clip_grad"} & {difference.state for difference in result.failed_checks[0].differences}
+
+
+def test_half_a_percent_in_muons_step_is_caught_with_a_gpus_newton_schulz(session):
+    """Beside SGD, so that nothing has to be compiled."""
+    keys = {"optimizer": [hosts.STANDARD_MUON["optimizer"][0], {"type": "sgd"}]}
+    assert run(session, ladder.muon_standard.scenario("bf16", 0, "native") | keys).verdict == "passed"
+    result = run(session, ladder.muon_standard.scenario("bf16", 0.005, "native") | keys)
+    assert result.failed_checks[0].differences[0].state == "fp32"
+
+
+@pytest.mark.parametrize(("method", "half"), [("gram", torch.float16), ("standard", torch.bfloat16)])
+def test_native_newton_schulz_runs_in_a_gpus_precision_on_any_processor(session, method, half):
+    optimizer = [hosts.MUON["optimizer"][0] | {"ns_method": method}, {"type": "sgd"}]
+    # A planted fault makes the case keep its records.
+    result = run(session, ladder.muon.scenario("fp32", 0.5, "native") | {"optimizer": optimizer})
+    calls = read_moment(Path(result.kept, "phase0"), 1, 2).newton_schulz
+    assert {(call.result.dtype, call.in_fp32.dtype) for call in calls} == {(half, torch.float32)}
+
+
+@nightly
+def test_a_loss_scale_that_is_no_power_of_two_is_within_muons_bound(session):
+    keys = {"precision": "fp16", "kernels": "native", "clip": 0, "deepspeed": {"fp16": {"loss_scale": 1000}}}
+    result = run(session, hosts.MUON | keys)
+    assert result.verdict == "passed", result.crash or result.failed_checks

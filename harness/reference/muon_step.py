@@ -129,7 +129,10 @@ class MuonStep:
         return Prediction(expected, self._storage(update) + self.lr * bound, self.weight, explain)
 
     def _storage(self, update: torch.Tensor) -> torch.Tensor:
-        return 2 * rounding.spacing(self.weight.abs() + self.lr * update.abs(), torch.float32)
+        """The cost of keeping the weight in fp32, and of the fp32 factors on the way: loss scale, clip and rate."""
+        step = self.lr * update.abs()
+        factors = rounding.UPDATE_ROUNDINGS * rounding.unit(torch.float32) * step
+        return 2 * rounding.spacing(self.weight.abs() + step, torch.float32) + factors
 
     def _length(self, exact: torch.Tensor, probes: list[torch.Tensor], direction: torch.Tensor) -> Statistic | None:
         """A half-precision iteration is far off in weak directions, which this weighting leaves out."""
