@@ -59,6 +59,7 @@ def test_the_clip_does_not_hide_a_halved_gradient(session, tmp_path):
     assert advice.fixed.exercised["steps_clipped"] > 0
 
 
+@pytest.mark.nightly
 def test_the_small_model_has_a_whole_layer_in_one_partition(session, tmp_path):
     config = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}, "gradient_clipping": 0}
     config |= {"optimizer": {"type": "Muon", "params": {"torch_adam": True}}, "zero_optimization": {"stage": 2}}

@@ -91,6 +91,10 @@ def test_the_kernels_are_the_real_runs(plan, config, torch_adam):
     assert plan(config).case.scenario.deepspeed["optimizer"]["params"]["torch_adam"] is torch_adam
 
 
+def test_newton_schulz_is_the_real_runs(plan):
+    assert plan({"optimizer": MUON}).case.scenario.kernels == "native"
+
+
 @pytest.mark.parametrize(
     ("config", "chosen", "precision"),
     [

@@ -71,6 +71,8 @@ def plan_check(config: Path, choices: Choices) -> Plan:
         "deepspeed": draft.rest,
         **numbers,
     }
+    if groups[0]["type"] == MUON:
+        data["kernels"] = "native"  # Newton-Schulz in the half precision of a GPU; the config chooses the Adam
     (case,) = load_document(Document(config, data, _lines(draft, data)))
     return Plan(replace(case, folder=Path.cwd()), draft.notes)
 

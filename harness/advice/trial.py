@@ -49,8 +49,7 @@ class Advice:
                 "an error in it. Write the scenario out and raise its clip"
             )
         if self.environment.get("device") == "cpu":
-            muon = ", and Newton-Schulz ran in fp32" if scenario.uses_muon else ""
-            unchecked.append(f"GPU kernels, streams and NCCL: this ran on the CPU{muon}")
+            unchecked.append("GPU kernels, streams and NCCL: this ran on the CPU")
         return replace(notes, unchecked=list(dict.fromkeys(unchecked)))
 
     def to_json(self) -> dict[str, Any]:
