@@ -71,7 +71,7 @@ class _InertUnpickler(pickle.Unpickler):
         return Stored(self.path, self.locate(key, dtype, count), dtype, (count,))
 
     def _tensor_of_its_storages_type(self, storage: Stored, *rest: Any) -> Any:
-        arguments = (*rest[:5], storage.dtype, *rest[5:])
+        arguments: tuple[Any, ...] = (*rest[:5], storage.dtype, *rest[5:])
         return self._tensor(storage, *arguments)
 
     def _tensor(
