@@ -74,6 +74,11 @@ def test_torchs_muon_is_refused_where_zero_flattens(session):
         run(session, {"optimizer": TORCHS_MUON, "phases": [{"zero": 0, "dp": 1}, {"zero": 2, "dp": 1}]})
 
 
+def test_torchs_muon_is_refused_a_vector_by_name(session):
+    with pytest.raises(ScenarioError, match=r"takes only matrices, and layers\.0\.bias is not one"):
+        run(session, {"optimizer": {"type": "torch.optim.Muon"}, "phases": [{"zero": 0, "dp": 1}]})
+
+
 class EagerState(torch.optim.Optimizer):
     """Makes its state only as it is built, as Adagrad does in torch 2.11."""
 

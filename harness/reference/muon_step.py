@@ -105,8 +105,8 @@ class MuonStep:
         result = Intermediate(exact, call.result.double() * scale, newton_schulz.bound(exact, own))
         intermediates = {"newton_schulz": result}
         if call.in_fp32 is not None:
-            bound = newton_schulz.bound(exact, probes(torch.float32, torch.float32))
-            intermediates["newton_schulz_in_fp32"] = Intermediate(exact, call.in_fp32.double() * scale, bound)
+            sharp = newton_schulz.bound(exact, probes(torch.float32, torch.float32))
+            intermediates["newton_schulz_in_fp32"] = Intermediate(exact, call.in_fp32.double() * scale, sharp)
         # A wrong iteration must show in the weight too.
         expected = result.actual if all(found.holds for found in intermediates.values()) else exact
         # The result is scaled in its own precision, and then cast to the gradients'.
@@ -153,9 +153,9 @@ class MuonStep:
         calls = [newton_schulz.call_for(self.after.newton_schulz, *part) for part in by_part]
         if not all(calls):
             return None
-        return NewtonSchulzCall(
-            *(None if parts[0] is None else self._joined(parts) for parts in zip(*calls, strict=True))
-        )
+        given, results, in_fp32 = zip(*calls, strict=True)
+        again = None if in_fp32[0] is None else self._joined(in_fp32)
+        return NewtonSchulzCall(self._joined(given), self._joined(results), again)
 
     def _joined(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         if not self.parts:

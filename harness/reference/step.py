@@ -191,7 +191,7 @@ class ReferenceStep:
 
     def option_predictions(self, applied: int) -> dict[Key, Prediction]:
         held = self.states if applied == self.applied else self.after.state.by_owner()
-        predictions = {}
+        predictions: dict[Key, Prediction] = {}
         for index, scheduled in enumerate(self.reference.schedule.options(applied)):
             declared = self.reference.schedule.declared[index]
             found = options.predictions(scheduled | self._carried(index), declared, held.get(group_name(index), {}))

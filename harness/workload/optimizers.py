@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from harness.scenario.parameters import assign_groups, declared_parameters
 from harness.scenario.problems import Problem
 from harness.scenario.schema import Group, Scenario
 from harness.scenario.vocabulary import ADAMS
@@ -48,6 +49,11 @@ def _stand_in(scenario: Scenario, group: Group) -> Any:
     with contextlib.suppress(Exception):  # any other cause is met again below
         return build([torch.zeros(1, requires_grad=True)])
     optimizer = build([torch.zeros(1, 1, requires_grad=True)])
+    _require_whole_matrices(scenario, group)
+    return optimizer
+
+
+def _require_whole_matrices(scenario: Scenario, group: Group) -> None:
     for index, phase in enumerate(scenario.phases):
         if phase.zero:
             raise Problem(
@@ -55,7 +61,14 @@ def _stand_in(scenario: Scenario, group: Group) -> Any:
                 f"{group.type} takes only matrices, and ZeRO-{phase.zero} flattens a group's parameters into one "
                 "vector. Use 'zero: 0', or 'type: muon' for DeepSpeed's Muon",
             )
-    return optimizer
+    if parameters := declared_parameters(scenario.model):
+        index = scenario.optimizer.index(group)
+        members = assign_groups(scenario, parameters)[index]
+        if vectors := [found.name for found in parameters if found.name in members and len(found.shape) < 2]:
+            raise Problem(
+                ("optimizer", index, "params"),
+                f"{group.type} takes only matrices, and {vectors[0]} is not one; use 'params: matrices' here",
+            )
 
 
 class MixedOptimizer(torch.optim.Optimizer):
