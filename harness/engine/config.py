@@ -83,7 +83,7 @@ def declared_settings(scenario: Scenario, index: int) -> dict[Key, Any]:
     """The settings that the phase's config gives an engine, keyed as in a snapshot."""
     fp16 = _fp16_options(scenario, index)
     is_dynamic = scenario.precision == "fp16" and not fp16["loss_scale"]
-    scaler = {"dynamic": is_dynamic}
+    scaler: dict[str, Any] = {"dynamic": is_dynamic}
     if is_dynamic:
         scaler |= {"scale_factor": 2.0, "dynamic_loss_scale": True, "use_grad_scaling": True}
         scaler |= {name: fp16[option] for name, option in _SCALER_OPTIONS.items()}

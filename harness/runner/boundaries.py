@@ -84,7 +84,7 @@ def _first_optimizer_state(scenario: Scenario, first: Snapshot) -> dict[Key, Any
     """An engine may set it up early. Of a user's own optimizer, only the first step shows whether it did so rightly."""
     expected = {}
     for (name, state), value in first.values.items():
-        index = first.values.get((name, names.GROUP))
+        index = first.values.get((name, names.GROUP), -1)
         if state in names.OWN_STATES or index not in range(len(scenario.optimizer)):
             continue
         group = scenario.optimizer[index]

@@ -119,7 +119,7 @@ class _Reader:
             return recipe
         _, arguments, attributes, items, pairs = (*recipe, None, None, None)[:5]
         saved = {
-            "arguments": [argument for argument in arguments if argument is not type(value)],
+            "arguments": [argument for argument in arguments or () if argument is not type(value)],
             "items": list(items or ()),
             "entries": dict(pairs or ()),
         }
