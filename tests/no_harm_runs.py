@@ -100,9 +100,11 @@ def build(feature, seed, universal=False):
     if feature.model == "pipeline":
         layers = [nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)]
         model = deepspeed.PipelineModule(layers, num_stages=2, loss_fn=squared_error, partition_method="uniform")
-    else:
-        with deepspeed.zero.Init(config_dict_or_path=settings, enabled=feature.model == "zero-init"):
+    elif feature.model == "zero-init":
+        with deepspeed.zero.Init(config_dict_or_path=settings):
             model = Network(feature.model)
+    else:
+        model = Network(feature.model)
     client = feature.client and feature.client(model)
     parameters = None if client else [parameter for parameter in model.parameters() if parameter.requires_grad]
     return deepspeed.initialize(

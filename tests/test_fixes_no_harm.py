@@ -29,6 +29,7 @@ def test_the_fixes_do_no_harm(session, tmp_path, record_property, name):
         record_property(f"{label} runs on one rank", ON_ONE_RANK in side.steps)
         record_property(f"{label} crashes", side.crashes)
     assert harms(feature, stock, fixed) == []
+    assert fixed.resumes("native"), f"a case that cannot resume shows little: {fixed.crashes}"
     if feature.changed_by:
         assert stock.steps["train"] != fixed.steps["train"], f"{feature.changed_by} changes nothing here"
     left_by = re.findall(r"fix (\S+): it does not cover (?!this checkpoint)", " ".join(fixed.warned))
