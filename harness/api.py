@@ -28,7 +28,8 @@ def run(
     """Runs scenario files, folders of them, or mappings with a file's keys; with none, the smoke set.
 
     A scenario that fails raises nothing: look at the report's `passed`. `fixes` replaces each scenario's own. `device`
-    is "auto", "cpu" or "cuda". A case that needs more GPUs than there are is skipped, or with `strict` is an error.
+    is "auto", "cpu" or "cuda". Where there are fewer GPUs than ranks, "cuda" shares them, "auto" skips the case, and
+    `strict` makes it an error.
     """
     from harness.runner.session import Session
     from harness.runner.suite import gather_cases, run_cases

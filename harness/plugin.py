@@ -128,7 +128,7 @@ class ScenarioItem(pytest.Item):
         session.prepare([self.case])
         result = session.run(self.case)
         self.user_properties += [(name, value) for name, value in result.exercised.items() if name != "engines"]
-        for warning in result.warnings:
+        for warning in text.notes(result):
             self.warn(pytest.PytestWarning(warning))
         if result.verdict == "xfailed":
             pytest.xfail(result.reason)

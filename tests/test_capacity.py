@@ -1,7 +1,10 @@
 """A scenario that is too large for the machine is refused with its estimate."""
 
 import pytest
+from click.testing import CliRunner
+from command_runs import TINY, write_scenario
 
+from harness.cli import validate
 from harness.runner.capacity import Machine, Size, require_room
 from harness.scenario.cases import case_of
 from harness.scenario.problems import Problem
@@ -34,3 +37,12 @@ def test_the_key_that_costs_most_is_named(phase, size, place, words):
 def test_what_has_been_run_on_such_a_machine_fits_and_so_do_ranks_on_other_nodes():
     assert require_room(scenario(), Size(10**8), LAPTOP) is None
     assert require_room(scenario(dp=4096), Size(1000), Machine(LAPTOP.memory, LAPTOP.disk, False)) is None
+
+
+def test_validate_says_which_files_are_too_large_to_run_here(tmp_path):
+    write_scenario(tmp_path, "fits", TINY)
+    write_scenario(tmp_path, "vast", TINY | {"model": {"sizes": [1000, 3]}, "batch": 2_000_000_000})
+    valid, note = CliRunner().invoke(validate.command, [str(tmp_path)]).output.splitlines()
+    assert valid == "valid: 2 cases in 2 files"
+    assert note.startswith(f"too large to run here: {tmp_path / 'vast.yaml'}:")
+    assert "batch: with 3,003 parameters, 2,000,000,000 rows and 1 rank this needs at least" in note

@@ -7,7 +7,10 @@ from pathlib import Path
 import click
 
 from harness.cli import options
+from harness.report.text import printable
+from harness.runner.capacity import Machine, declared_size, require_room
 from harness.scenario.cases import load_cases
+from harness.scenario.problems import Problem
 
 
 @click.command("validate")
@@ -15,8 +18,14 @@ from harness.scenario.cases import load_cases
 def command(paths: tuple[Path, ...]) -> None:
     """Check scenario files without running them.
 
-    This imports no torch, so your own classes and the globs on hf and custom models wait for `roundtrip run`.
+    This imports no torch, so your own classes, and the size and globs of hf and custom models, wait for `roundtrip run`.
     """
     cases = load_cases(paths)
     files = len({case.document.path for case in cases})
     click.echo(f"valid: {len(cases)} case{'s' * (len(cases) > 1)} in {files} file{'s' * (files > 1)}")
+    machine = Machine.here()
+    for case in cases:
+        try:
+            require_room(case.scenario, declared_size(case.scenario), machine)
+        except Problem as problem:
+            click.echo(printable(f"too large to run here: {case.error(problem)}"))

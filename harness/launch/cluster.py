@@ -19,6 +19,8 @@ from harness.launch.roster import Roster, Team
 class ClusterLauncher(Launcher):
     """Takes no leases: whoever started torchrun has given it these GPUs."""
 
+    hosts_all_ranks = False
+
     def __init__(self, device: str, mail: Mail, work: Path | None) -> None:
         super().__init__(device)
         self.wanted_device, self.work, self.slots = device, work, mail.slots

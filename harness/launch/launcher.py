@@ -24,6 +24,8 @@ OnStage = Callable[[str], None]
 class Launcher:
     """Safe to use from several threads. A fork server that has died is replaced for the next job."""
 
+    hosts_all_ranks = True
+
     def __init__(self, device: str = "cpu", gpus: list[Gpu] | None = None) -> None:
         self.gpus = find_gpus(device) if gpus is None else gpus
         self.device = choose_device(device, len(self.gpus))

@@ -6,16 +6,17 @@ Each figure is a little below the least that benchmarks/scaling.py has measured,
 from __future__ import annotations
 
 import math
+import os
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
-from harness.scenario.parameters import Parameter, matching
+from harness.scenario.parameters import Parameter, declared_parameters, matching
 from harness.scenario.problems import Problem
-from harness.scenario.schema import Scenario
+from harness.scenario.schema import Mlp, Scenario
 from harness.scenario.source import KeyPath
 
 _GB = 1e9
@@ -50,15 +51,26 @@ class Machine:
         limits = [Path(name).read_text().strip() for name in _MEMORY_LIMITS if Path(name).is_file()]
         memory = min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
         folder = (work or Path(tempfile.gettempdir())).absolute()
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110  (never raises)
         return cls(memory + psutil.swap_memory().total, shutil.disk_usage(existing).free, hosts_all_ranks)
+
+
+def declared_size(scenario: Scenario) -> Size:
+    """As much as is known without torch: a built-in model's parameters, and that a row holds at least one number."""
+    parameters = declared_parameters(scenario.model)
+    size = Size(0) if parameters is None else Size.of(scenario, parameters)
+    if isinstance(scenario.model, Mlp):
+        return replace(size, row_bytes=_FP32 * (scenario.model.sizes[0] + scenario.model.sizes[-1]))
+    return replace(size, row_bytes=_FP32)
 
 
 def require_room(scenario: Scenario, size: Size, machine: Machine) -> None:
     """Raises a `Problem` at the key that costs the most."""
     needs = max(_memory_of_ranks(scenario, size, machine), _memory_of_checks(scenario, size), key=_total)
     widest = max(phase.ranks for phase in scenario.phases)
-    run = f"{size.trained + size.frozen:,} parameters, {scenario.rows:,} rows and {widest:,} ranks"
+    run = f"{scenario.rows:,} rows and {widest:,} rank{'s' if widest > 1 else ''}"
+    if elements := size.trained + size.frozen:
+        run = f"{elements:,} parameters, {run}"
     if _total(needs) > machine.memory:
         raise Problem(
             max(needs, key=needs.__getitem__),

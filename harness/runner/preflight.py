@@ -14,24 +14,24 @@ from harness.engine.ops import missing_ops
 from harness.engine.platform import describe
 from harness.reference.schedule import Schedule
 from harness.runner import measuring
-from harness.runner.capacity import Machine, Size, require_room
-from harness.scenario.parameters import assign_groups, declared_parameters
+from harness.runner.capacity import Machine, Size, declared_size, require_room
+from harness.scenario.parameters import assign_groups
 from harness.scenario.problems import Problem
-from harness.scenario.schema import Custom, Scenario
+from harness.scenario.schema import Custom, HuggingFace, Scenario
 from harness.stages import stage
 from harness.workload.lookup import look_up, search_beside
 from harness.workload.optimizers import declared_options, full_options, optimizer_class
 from harness.workload.tasks import Task, describe_parameters
 
 
-def inspect_all(rank: int, scenarios: list[Scenario], folder: Path, machine: Machine | None = None) -> dict[str, Any]:
+def inspect_all(rank: int, scenarios: list[Scenario], folder: Path, machine: Machine) -> dict[str, Any]:
     """`scenarios` share one folder, and so may share the user's modules."""
     search_beside(folder)
     problems = {}
     for index, scenario in enumerate(scenarios):
         try:
             with stage("trying the scenario", "input"):
-                _try(scenario, folder, machine or Machine.here())
+                _try(scenario, folder, machine)
         except Problem as problem:
             problems[index] = (problem.keys, problem.cause)
     ops = sorted({name for scenario in scenarios for name in missing_ops(scenario)})
@@ -49,8 +49,8 @@ def _try(scenario: Scenario, folder: Path, machine: Machine) -> None:
     if scenario.setup:
         with _blamed_on("setup"):
             look_up(scenario.setup)
-    if (declared := declared_parameters(scenario.model)) is not None:
-        _require_room(Size.of(scenario, declared), Task(scenario, folder), folder, None, machine)
+    if not isinstance(scenario.model, HuggingFace | Custom):
+        _require_room(declared_size(scenario), Task(scenario, folder), folder, None, machine)
         return
     is_custom = isinstance(scenario.model, Custom)
     with _blamed_on("model", "build" if is_custom else "config"):

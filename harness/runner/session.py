@@ -20,6 +20,7 @@ from harness.launch.jobs import Job
 from harness.launch.launcher import Launcher
 from harness.launch.supervision import SERVER_DIED
 from harness.results import Crash, Result
+from harness.runner.capacity import Machine
 from harness.runner.case_run import CaseRun, blank_result, slow_imports
 from harness.runner.company import Company
 from harness.runner.cures import find_cure
@@ -69,10 +70,11 @@ class Session:
         for case in cases:
             require_extras(case)
         errors, ops = [], []
+        machine = Machine.here(self.work, self.launcher.hosts_all_ranks)
         for folder in dict.fromkeys(case.folder for case in cases):
             own = [case for case in cases if case.folder == folder]
             on_stage("starting")
-            arguments = {"scenarios": [case.scenario for case in own], "folder": folder}
+            arguments = {"scenarios": [case.scenario for case in own], "folder": folder, "machine": machine}
             imports = tuple(dict.fromkeys(module for case in own for module in slow_imports(case.scenario)))
             seconds = _PREFLIGHT_SECONDS + len(own)
             found = self._helper("harness.runner.preflight:inspect_all", arguments, seconds, preload=imports)
