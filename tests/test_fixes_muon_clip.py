@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from plain_training import ADAMW, Model, batch, config, initialize, on_ranks, train, weights
+from plain_training import ADAMW, Model, batch, config, initialize, on_ranks, train, warnings_of_fixes, weights
 
 import harness.fixes
 
@@ -145,6 +145,24 @@ def turned_on_at_a_resume(folder, saved_with, layout, universal):
 )
 def test_an_fp16_checkpoint_resumes_whether_or_not_the_fix_saved_it(session, tmp_path, saved_with, layout, universal):
     assert on_ranks(session, turned_on_at_a_resume, tmp_path, saved_with, LAYOUTS[layout], universal, ranks=1) < 0.01
+
+
+def resumed_from_fp32_momentum(folder, saved_with):
+    settings = config(3, OPTIMIZER, fp16=FP16, communication_data_type="fp32")
+    harness.fixes.apply(saved_with)
+    engine = initialize(settings)
+    train(engine, STEPS)
+    engine.save_checkpoint(folder)
+    harness.fixes.apply()
+    with warnings_of_fixes() as texts:
+        _, client_state = initialize(settings, Model(seed=1)).load_checkpoint(folder)
+    return texts, [key for key in client_state if key.startswith("optim_roundtrip")]
+
+
+@pytest.mark.parametrize(("saved_with", "warned"), [("none", [True]), ("muon-clip", [])])
+def test_fp32_momentum_that_may_hold_the_loss_scale_is_warned_of(session, tmp_path, saved_with, warned):
+    texts, our_keys = on_ranks(session, resumed_from_fp32_momentum, tmp_path, saved_with, ranks=1)
+    assert (["still holds the loss scale, 256" in text for text in texts], our_keys) == (warned, [])
 
 
 def with_an_infinite_norm(layout):

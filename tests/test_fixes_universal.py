@@ -265,3 +265,17 @@ def load_into_sgd(folder):
 
 def test_another_optimizers_checkpoint_is_warned_of(session, tmp_path):
     assert any("probably by another optimizer" in text for text in on_ranks(session, load_into_sgd, tmp_path, ranks=1))
+
+
+def by_the_stock_converter(folder):
+    state = save(folder, optimizer=ADAMW)
+    convert_with_stock(folder / "global_step3", folder / "converted")
+    return state
+
+
+def test_a_save_with_the_fixes_that_the_stock_converter_converted_is_read_and_replaced(session, tmp_path):
+    state = on_ranks(session, by_the_stock_converter, tmp_path, ranks=1)
+    assert harness.diff(tmp_path / "global_step3", tmp_path / "converted").passed
+    harness.assert_same_state(state, on_ranks(session, resume, tmp_path, 3, {"optimizer": ADAMW}, ranks=1)[0])
+    harness.convert(tmp_path / "global_step3", tmp_path / "converted")
+    assert not harness.diff(tmp_path / "global_step3", tmp_path / "converted").not_compared

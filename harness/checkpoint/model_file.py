@@ -27,25 +27,32 @@ def read_model_file(path: Path) -> dict[str, Any]:
         raise other_layout(path, "an expert-parallel")
     if content["module"] is None or setting(content, "checkpoint_parallel_dimensions.pp_degree", 1) > 1:
         raise other_layout(path, "a pipeline-parallel")
-    content["module"] = _under_live_names(content["module"])
+    content["module"] = _under_live_names(content["module"], buffer_names(content))
     if "lr_scheduler" in content:
         content["lr_scheduler"] = with_tensors(content["lr_scheduler"])
     return content
 
 
-def _under_live_names(module: dict[str, Any]) -> dict[str, Any]:
+def saved_name(live_name: str) -> str:
+    """Its name in a state_dict."""
+    return ".".join(part for part in live_name.split(".") if part != _WRAPPED)
+
+
+def _under_live_names(module: dict[str, Any], buffers: set[str]) -> dict[str, Any]:
     """torch's checkpoint_wrapper takes itself out of a state_dict's names, and DeepSpeed's other lists keep it.
 
-    The state_dict's metadata has every module under its true path.
+    The state_dict's metadata has every module under its true path. Around the whole model, the wrapper takes itself
+    out of the parameters' live names too.
     """
     paths = sorted((path for path in getattr(module, "_metadata", ()) if _WRAPPED in path.split(".")), key=len)
-    live = {".".join(part for part in path.split(".") if part != _WRAPPED): path for path in paths}
+    live = {saved_name(path): path for path in paths}
     if not live:
         return module
     renamed = {}
     for name, value in module.items():
         owner, _, own_name = name.rpartition(".")
-        renamed[f"{live[owner]}.{own_name}" if owner in live else name] = value
+        live_name = f"{live[owner]}.{own_name}" if owner in live else name
+        renamed[live_name if "" not in live or live_name in buffers else name] = value
     return renamed
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoint import integrity, pickles
-from harness.checkpoint.contents import STAMP
+from harness.checkpoint.contents import STAMP, is_our_index
 from harness.checkpoint.folders import model_file_name
 from harness.checkpoint.universal import GLOBAL_FILE, STOCK_STATES, state_file
 from harness.errors import CheckpointError
@@ -66,7 +66,7 @@ def claim_in(folder: Path) -> Claim:
             return Claim()
         header = _first_model_file(folder)
         tp = header.get("mp_world_size", 1)
-        if STAMP in index:
+        if is_our_index(index):
             return claim_of(((name, state) for name, own in index[STAMP]["states"].items() for state in own), tp)
         dp_ranks = range(header.get("dp_world_size", 0)) if index.get("zero_stage") == 3 else [None]
         models = {model_file_name(tp_rank, dp_rank) for tp_rank in range(tp) for dp_rank in dp_ranks}

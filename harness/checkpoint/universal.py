@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from harness.checkpoint import pickles, tensor_file
-from harness.checkpoint.contents import STAMP, Checkpoint, Scalar
+from harness.checkpoint.contents import STAMP, Checkpoint, Scalar, is_our_index
 from harness.checkpoint.folders import Listing
 from harness.checkpoint.model_file import begin, module_weights, read_model_file
 from harness.checkpoint.stand_ins import Plain, with_tensors
@@ -95,7 +95,7 @@ def open_universal(listing: Listing) -> Checkpoint:
         {k: v for k, v in group.items() if k not in ("params", "param_names")}
         for group in with_tensors(saved["param_groups"])
     ]
-    if STAMP in saved:
+    if is_our_index(saved):
         if saved[STAMP]["format"] > FORMAT:
             raise CheckpointError(
                 f"{listing.folder / GLOBAL_FILE}: it is of format {saved[STAMP]['format']}, from a later release"

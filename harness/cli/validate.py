@@ -18,7 +18,7 @@ from harness.scenario.problems import Problem
 def command(paths: tuple[Path, ...]) -> None:
     """Check scenario files without running them.
 
-    This imports no torch, so your own classes, and the size and globs of hf and custom models, wait for `roundtrip run`.
+    This imports no torch, so your own classes and all about hf and custom models wait for `roundtrip run`.
     """
     cases = load_cases(paths)
     files = len({case.document.path for case in cases})

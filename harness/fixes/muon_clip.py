@@ -161,6 +161,7 @@ FIX = Fix(
     remove_when="ZeRO takes its norm before it runs Muon.",
     wraps={
         f"{ENGINE}._configure_optimizer": coverage.note_layout,
+        f"{ENGINE}._save_checkpoint": scaled_momentum.mark_save,
         f"{ENGINE}.load_checkpoint": scaled_momentum.load_engine,
         f"{coverage.MUON_OPTIMIZER}.load_state_dict": scaled_momentum.load_muon,
         f"{ZERO12}.independent_gradient_partition_epilogue": _end_backward,

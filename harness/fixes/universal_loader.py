@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 
 from harness.checkpoint import integrity
 from harness.checkpoint.contents import Scalar
+from harness.checkpoint.model_file import saved_name
 from harness.checkpoint.reading import open_checkpoint
 from harness.fixes import frozen_weights, kernels, partitions, scaled_momentum
 from harness.fixes.adagrad_rebuild import fresh_state
@@ -59,7 +62,8 @@ class Loader:
                 if self.optimizer_states:
                     self._load_states(master, states)
             self._refresh_working_weights()
-            self._load_frozen_and_buffers()
+            self._load_frozen()
+            self._load_buffers()
             self._load_extra_states()
         if self.optimizer_states:
             for index, options in self.groups.items():
@@ -116,7 +120,7 @@ class Loader:
                 for fragment in master.fragments:
                     fragment.parameter.copy_(fragment.of(master.tensor.data).view_as(fragment.parameter))
 
-    def _load_frozen_and_buffers(self) -> None:
+    def _load_frozen(self) -> None:
         left = self.fit.left_frozen
         for parameter, name in self.names.items():
             if parameter not in self.fit.trained and partitions.local_size(parameter) and name not in left:
@@ -125,24 +129,26 @@ class Loader:
             names = [name for name in left if left[name] == reason]
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             warn("universal", f"{self.folder} {reason} the frozen {', '.join(names[:5])}{more}, left as it was built")
-        if not hasattr(self.engine, "_load_universal_checkpoint_buffers"):  # as upstream does from 0.20.3 on
-            for name, buffer in self.engine.module.named_buffers():
-                if (name, BUFFER) in self.checkpoint.entries:
-                    buffer.copy_(self.checkpoint.read((name, BUFFER)))
+
+    def _load_buffers(self) -> None:
+        """Upstream loads them from 0.20.3 on, but for those inside a checkpoint_wrapper."""
+        has_upstream = hasattr(self.engine, "_load_universal_checkpoint_buffers")
+        for name, buffer in self.engine.module.named_buffers():
+            if (name, BUFFER) in self.checkpoint.entries and (saved_name(name) != name or not has_upstream):
+                buffer.copy_(self._saved_module[saved_name(name)])
 
     def _load_extra_states(self) -> None:
-        modules = {
-            f"{name}._extra_state".lstrip("."): module
-            for name, module in self.engine.module.named_modules()
-            if type(module).set_extra_state is not torch.nn.Module.set_extra_state
-        }
-        if modules:
-            files = self.checkpoint.model_files
-            own = files[partitions.tp_rank(self.engine) * len(files) // self.engine.mp_world_size]
-            # These are the user's objects. DeepSpeed has just unpickled the same file in the same way.
-            saved = torch.load(own, map_location="cpu", mmap=True, weights_only=False)["module"]
-            for key in (key for key in modules if key in saved):
-                modules[key].set_extra_state(copy.deepcopy(saved[key]))
+        for name, module in self.engine.module.named_modules():
+            key = saved_name(f"{name}._extra_state".lstrip("."))
+            if type(module).set_extra_state is not torch.nn.Module.set_extra_state and key in self._saved_module:
+                module.set_extra_state(copy.deepcopy(self._saved_module[key]))
+
+    @functools.cached_property
+    def _saved_module(self) -> dict[str, Any]:
+        """This TP rank's. It holds the user's objects, and DeepSpeed has just unpickled it in the same way."""
+        files = self.checkpoint.model_files
+        own = files[partitions.tp_rank(self.engine) * len(files) // self.engine.mp_world_size]
+        return torch.load(own, map_location="cpu", mmap=zipfile.is_zipfile(own), weights_only=False)["module"]
 
     def _load_loss_scale(self) -> None:
         """What a dynamic scaler has learnt. Its settings, a static scale and the clip stay as the config gives them."""

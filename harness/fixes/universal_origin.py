@@ -7,9 +7,8 @@ from pathlib import Path
 import torch.distributed as dist
 
 from harness.checkpoint import pickles
-from harness.checkpoint.contents import STAMP
+from harness.checkpoint.contents import is_our_index
 from harness.checkpoint.model_file import read_model_file
-from harness.checkpoint.reading import open_checkpoint
 from harness.checkpoint.universal import GLOBAL_FILE
 from harness.errors import CheckpointError
 from harness.fixes.agreement import failing_together
@@ -30,12 +29,10 @@ def _origin(folder: Path) -> str | None:
     models = sorted(folder.glob("*mp_rank_*_model_states.pt"))
     if not models or not (folder / GLOBAL_FILE).is_file():
         return None  # the loader says what is missing
-    stamp = pickles.load(folder / GLOBAL_FILE, lazy=True).get(STAMP, {})
-    if "format" in stamp:
+    if is_our_index(pickles.load(folder / GLOBAL_FILE, lazy=True)):
         return None
     try:
-        # Any other stamp is a shard's, which the stock converter has copied along with the rest.
-        header = open_checkpoint(folder).header if stamp else read_model_file(models[0])
+        header = read_model_file(models[0])
     except CheckpointError as error:  # of pipelines or experts, or written by a script
         return f"this checkpoint ({error})"
     if setting(header, "ds_config.tensor_parallel.autotp_size", 0) > 1:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 
 class Classifier(nn.Module):
@@ -22,6 +23,11 @@ class Classifier(nn.Module):
     def forward(self, signals, labels):
         self.batches_seen += 1
         return nn.functional.cross_entropy(self.head(self.features(signals)) + self.offset, labels)
+
+
+def wrapped():
+    """The wrapper adds a part to each live name that the saved names lack."""
+    return checkpoint_wrapper(Classifier(), checkpoint_fn=lambda module, *batch: module(*batch))
 
 
 def batch(step, size):

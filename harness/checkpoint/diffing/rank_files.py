@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from harness.checkpoint.contents import STAMP, WHOLE_STATE
+from harness.checkpoint.contents import STAMP, UNSCALED_MOMENTUM, WHOLE_STATE
 from harness.checkpoint.diffing import trees
 from harness.checkpoint.diffing.notes import listed
 from harness.checkpoint.diffing.side import Side
@@ -18,7 +18,7 @@ _CLIENT, _MODULE = "<client state>", "<module>"
 # Records of where the elements lie. A key that is on no list here is the client's.
 _MODEL_RECORDS = (
     *("buffer_names", "param_shapes", "frozen_param_shapes", "shared_params", "dp_world_size", "mp_world_size"),
-    *("checkpoint_parallel_dimensions", "universal_checkpoint_info", "ds_version", STAMP),
+    *("checkpoint_parallel_dimensions", "universal_checkpoint_info", "ds_version", STAMP, UNSCALED_MOMENTUM),
 )
 _COMPARED_ELSEWHERE = ("module", "optimizer", "frozen_param_fragments", "lr_scheduler", "ds_config", *COUNTERS)
 _EMPTY_UNLESS_USED = ("data_sampler", "random_ltd", "sparse_tensor_module_names")
@@ -91,6 +91,9 @@ def compare_records(expected: Side, actual: Side) -> Comparison:
             first, second = (
                 {k: v for k, v in r.items() if k in kept or k not in _SHARD_RECORDS} for r in (first, second)
             )
+            native = second if expected.is_stock else first
+            if "group_paddings" in native:  # it cuts the padding off
+                native["group_paddings"] = [0] * len(native["group_paddings"])
         comparison.differences += _record_differences(name, first, second)
     for side, records in ((expected, firsts), (actual, seconds)):
         unpaired = (records[rank][1] for rank in sorted(records.keys() - paired))
@@ -110,8 +113,8 @@ def compare_records(expected: Side, actual: Side) -> Comparison:
 
 
 def _record_differences(name: str, first: dict[str, Any], second: dict[str, Any]) -> list[Difference]:
-    if (STAMP in first) != (STAMP in second):  # one was saved with the fixes
-        first, second = ({key: value for key, value in r.items() if key != STAMP} for r in (first, second))
+    one_sided = (first.keys() ^ second.keys()) & {STAMP, UNSCALED_MOMENTUM}  # one was saved with the fixes
+    first, second = ({key: value for key, value in r.items() if key not in one_sided} for r in (first, second))
     return trees.differences(name, first, second)
 
 

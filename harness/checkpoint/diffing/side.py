@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.checkpoint import integrity, universal
 from harness.checkpoint.changes import Watch
-from harness.checkpoint.contents import STAMP
+from harness.checkpoint.contents import is_our_index
 from harness.checkpoint.folders import locate, model_file_name
 from harness.checkpoint.model_file import module_weights, read_model_file
 from harness.checkpoint.reading import open_checkpoint
@@ -29,7 +29,7 @@ class Side:
         watch.add(f"{self.folder}/{name}" for name in self.names)
         self.checkpoint = checkpoint = open_checkpoint(self.folder, strict=strict)
         self.is_native = checkpoint.kind == "native"
-        self.is_ours = STAMP in checkpoint.index
+        self.is_ours = is_our_index(checkpoint.index)
         self.is_stock = not self.is_native and not self.is_ours
         self.models = checkpoint.models or self._universal_models()
         self.entries: dict[Key, Callable[[], Any]] = dict(checkpoint.entries)
