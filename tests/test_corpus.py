@@ -37,6 +37,22 @@ def test_each_file_pins_a_defect_of_its_own():
     assert len(set(reasons)) == len(reasons) == len(CORPUS) >= 25
 
 
+def test_no_expected_error_is_met_by_any_exception_of_a_class_or_by_any_timeout():
+    says_nothing_more = re.compile(r"([\w ]+: )?(\w+Error|no end after.*)")
+    for name, cases in CORPUS.items():
+        for found in cases[0].scenario.expect:
+            assert found.inside or not says_nothing_more.fullmatch(found.error or ""), name
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("name", CORPUS)
+def test_no_case_passes_with_a_note_that_undoes_its_point(session, name):
+    cases = [case for case in CORPUS[name] if not applicable(case.scenario, INSTALLED)]
+    session.prepare(cases)
+    for result in map(session.run, cases):
+        assert (result.verdict, result.warnings, result.not_compared) == ("passed", [], [])
+
+
 def test_the_manual_lists_each_defect_as_its_file_has_it():
     rows = dict(
         re.findall(r"^\| \[([\w-]+)\]\(\.\./scenarios/regressions/(.+)$", (ROOT / "docs/defects.md").read_text(), re.M)

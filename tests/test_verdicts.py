@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from harness.results import Check, Crash, Difference, Result, Step
@@ -86,6 +88,15 @@ def test_passing_or_failing_in_another_way_fails(expect, checks, crash, reason):
     result = decided([expect], *checks, crash=crash)
     assert result.verdict == "failed"
     assert reason in result.reason
+
+
+@pytest.mark.parametrize("frame", ['  File "zero.py", line 7, in merge', '  File "zero.py", line 7 in merge'])
+def test_an_error_must_come_from_where_it_is_expected(frame):
+    crash = replace(KEY_ERROR, detail=f"{frame}\n    load(merge_all)\n")
+    assert decided([{"error": "KeyError", "inside": "merge"}], PASSED, crash=crash).verdict == "xfailed"
+    for elsewhere in ("load", "merge_all", "mer"):
+        result = decided([{"error": "KeyError", "inside": elsewhere}], PASSED, crash=crash)
+        assert result.reason == f"expected an error with 'KeyError' inside {elsewhere}, but it failed in another way"
 
 
 def test_the_harnesss_own_crash_is_never_the_expected_one():

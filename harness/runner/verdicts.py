@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from harness.results import Check, Result
+from harness.results import Check, Crash, Result
 from harness.scenario.schema import Expectation, Scenario
 
 # What else a defect fails, in its own phase or later, merely because of itself.
@@ -15,6 +17,7 @@ _CONSEQUENCES = {
     "continue": ("reference",),
     "reference": (),
 }
+_FRAME = re.compile(r'^ *File ".*", line \d+,? in (\S+)$', re.MULTILINE)  # of a traceback, or of a hung rank's stack
 
 
 def applicable(scenario: Scenario, deepspeed: str) -> list[Expectation]:
@@ -47,16 +50,17 @@ def describe(expectation: Expectation) -> str:
         parts[0] += f" on {expectation.state}"
     if expectation.error:
         parts.append(f"an error with {expectation.error!r}")
+    if expectation.inside:
+        parts[-1] += f" inside {expectation.inside}"
     return f"expected {', and '.join(parts)}"
 
 
 def _surprise(result: Result, expectations: list[Expectation]) -> str | None:
-    crash_text = str(result.crash or "")
     named: list[Check] = []
     for expectation in expectations:
         matches = [check for check in result.failed_checks if _matches(check, expectation)]
         is_unmet = set(expectation.check) - {check.name for check in matches} or (expectation.state and not matches)
-        if is_unmet or (expectation.error and expectation.error not in crash_text):
+        if is_unmet or (expectation.error and not _is_the_crash(result.crash, expectation)):
             outcome = "it failed in another way" if result.crash or result.failed_checks else "it passed"
             return f"{describe(expectation)}, but {outcome}"
         named += matches
@@ -66,6 +70,12 @@ def _surprise(result: Result, expectations: list[Expectation]) -> str | None:
         if not any(check is cause or _follows(check, cause) for cause in named):
             return f"it failed as expected, and {check.name} of phase {check.phase} failed as well"
     return None
+
+
+def _is_the_crash(crash: Crash | None, expectation: Expectation) -> bool:
+    if crash is None or str(expectation.error) not in str(crash):
+        return False
+    return expectation.inside is None or expectation.inside in _FRAME.findall(crash.detail)
 
 
 def _matches(check: Check, expectation: Expectation) -> bool:

@@ -35,6 +35,8 @@ def check_rules(scenario: Scenario) -> None:
     for index, expectation in enumerate(scenario.expect):
         if not (expectation.check or expectation.state or expectation.error):
             raise Problem(("expect", index), "say what must fail: a 'check', a 'state' or an 'error'")
+        if expectation.inside and not expectation.error:
+            raise Problem(("expect", index, "inside"), "this says where an 'error' happens, so give that too")
     for index, mark in enumerate(scenario.marks):
         if not mark.isidentifier() or mark.startswith("_") or mark in ("skip", "skipif", "xfail", "parametrize"):
             raise Problem(("marks", index), f"{brief(mark)} cannot be a marker; use a plain word of your own")

@@ -9,4 +9,5 @@ expect:
   reason: ZeRO-1/2 merge Adagrad's groups into one, and then look for the second.
   versions: ">=0.18.2,<=0.19.9"
   error: "step 1: IndexError"
+  inside: get_flat_partition
 marks: [nightly]

@@ -9,3 +9,4 @@ expect:
   reason: Muon flattens a filter and does not give the update its shape back.
   versions: "==0.19.9"
   error: must match the size
+  inside: muon_update

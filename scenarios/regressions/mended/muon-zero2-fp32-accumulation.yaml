@@ -10,4 +10,5 @@ phases:
 expect:
   reason: With fp32 accumulation, ZeRO-2 gives bf16 gradients an fp32 momentum, and the first step fails.
   versions: ">=0.18.2,<=0.19.6"
-  error: expected dtype
+  error: expected dtype float for `end`
+  inside: muon_update

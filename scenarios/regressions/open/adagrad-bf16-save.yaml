@@ -10,5 +10,6 @@ matrix: {fixes: [none, all]}
 expect:
   reason: BF16_Optimizer leaves Adagrad's state on weights that it no longer holds, and saving looks them up.
   versions: ">=0.19.2"
-  error: KeyError
+  error: "saving: KeyError"
+  inside: state_dict
   unless: adagrad-rebuild

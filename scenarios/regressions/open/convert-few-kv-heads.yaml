@@ -9,6 +9,7 @@ expect:
   reason: The converter cannot merge a parameter with an empty TP shard.
   versions: ">=0.19.9"
   error: "'NoneType' object is not iterable"
+  inside: merge_tp_slices
   unless: universal
 # 0.19.2 cuts through a head, so the model cannot run there.
 marks: [since_0_19_6]

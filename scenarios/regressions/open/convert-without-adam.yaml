@@ -11,5 +11,6 @@ expect:
   reason: The converter demands Adam's moments of every group, so Muon, SGD and Adagrad fail.
   versions: ">=0.18.2"
   error: "KeyError: 'exp_avg'"
+  inside: extract_zero_shards
   unless: universal
   link: https://github.com/deepspeedai/DeepSpeed/issues/8608

@@ -9,4 +9,5 @@ expect:
   reason: An elastic checkpoint of a torch optimizer does not load.
   versions: ">=0.18.2"
   error: "loading: AssertionError"
+  inside: _restore_step_from_elastic_checkpoint
   unless: elastic-checkpoint

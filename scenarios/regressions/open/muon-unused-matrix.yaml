@@ -9,7 +9,8 @@ matrix: {fixes: [none, all]}
 expect:
   reason: With fp32 accumulation, ZeRO-2 gives an unused Muon matrix zeros of another dtype than the momentum's.
   versions: ">=0.19.9"
-  error: expected dtype
+  error: expected dtype c10::BFloat16 for `end`
+  inside: muon_update
   unless: muon-accumulation
 # Older releases stop at muon-zero2-fp32-accumulation first.
 marks: [since_0_19_9]

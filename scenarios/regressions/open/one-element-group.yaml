@@ -11,4 +11,5 @@ expect:
   reason: The universal loader fails on a rank whose share of a group is all padding.
   versions: ">=0.18.2"
   error: "loading: IndexError"
+  inside: load_hp_checkpoint_state_from_checkpoint_dir
   unless: universal

@@ -8,4 +8,5 @@ expect:
   reason: A universal checkpoint from ZeRO-2 does not load at ZeRO-3.
   versions: ">=0.18.2"
   error: "loading: AssertionError"
+  inside: check_ckpt_list
   unless: universal

@@ -9,7 +9,8 @@ matrix: {fixes: [none, all]}
 expect:
   reason: ZeRO-3 hangs when uneven TP shards give the ranks different numbers of sub-groups.
   versions: ">=0.19.9"
-  error: "no end after 25 s"
+  error: "step 1: no end after 25 s"
+  inside: _get_norm_groups
   unless: uneven-shards
 # Not tried on older releases: each hang costs the whole timeout.
 marks: [since_0_19_9]
