@@ -47,7 +47,7 @@ _OPTIONS: dict[str, dict[str, st.SearchStrategy[Any]]] = {
 _ELEMENTWISE = [name for name in _OPTIONS if name != "muon"]
 _ATTENTION = ["*.q_proj.weight", "*.k_proj.weight", "*.v_proj.weight", "*.o_proj.weight"]
 _TRANSFORMER_OTHERS = ["*attention.*.bias", "*mlp.*.bias", "*norm.*"]
-_KERNELS = _choice(["portable", "native", "native", "portable", "native"])
+_KERNELS = _choice(["portable", "native", "native"])
 _FRONTENDS = _choice(["deepspeed"] * 12 + ["accelerate", "trainer"])
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -89,6 +90,8 @@ def test_a_seed_repeats_and_its_scenarios_reach_every_feature():
     assert drawn[:4] == list(itertools.islice(examples(0, max_ranks=4), 4))
     reached = [features(case_of(example)[0].scenario) for example in drawn]
     assert [name for name in reached[0] if not any(found[name] for found in reached)] == []
+    if shutil.which("c++"):
+        assert sum(found["native kernels"] for found in reached) > len(reached) / 2
 
 
 def test_front_ends_that_are_not_installed_are_not_drawn(monkeypatch):

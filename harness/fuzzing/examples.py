@@ -17,7 +17,9 @@ Example = dict[str, Any]
 PRECISIONS = ("fp32", "bf16", "fp16", "bf16")  # in turn, so that half of any run is bf16
 # Hypothesis begins with the simplest examples and follows each with near copies. A run on real ranks is too dear for
 # those, so it takes a random few of many, no two with the same phases.
-_DRAWN, _KEPT = 100, 20
+# Its own shares swing widely from one batch to the next, so the few are taken by kind of kernel.
+_DRAWN = 100
+_KEPT = {"native": 12, "portable": 8}
 
 
 def examples(seed: int, max_ranks: int) -> Iterator[Example]:
@@ -30,10 +32,19 @@ def _stream(seed: str, precision: str, max_ranks: int) -> Iterator[Example]:
     for batch in itertools.count():
         drawn = _draw(f"{seed}-{batch}", precision, max_ranks)
         unlike = list({repr(example["phases"]): example for example in drawn}.values())
-        for example in random.Random(f"{seed}-{batch}").sample(unlike, min(_KEPT, len(unlike))):
+        for example in _few_of(unlike, random.Random(f"{seed}-{batch}")):
             if (text := json.dumps(example, sort_keys=True)) not in seen:
                 seen.add(text)
                 yield json.loads(json.dumps(example))  # with no part shared, so that YAML needs no aliases
+
+
+def _few_of(drawn: list[Example], chance: random.Random) -> list[Example]:
+    kept = []
+    for kernels, count in _KEPT.items():
+        alike = [example for example in drawn if example["kernels"] == kernels]
+        kept += chance.sample(alike, min(count, len(alike)))
+    chance.shuffle(kept)
+    return kept
 
 
 def _draw(seed: str, precision: str, max_ranks: int) -> list[Example]:
