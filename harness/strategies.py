@@ -176,7 +176,9 @@ def _kernels(draw: Draw, scenario: dict[str, Any]) -> str:
     for index, phase in enumerate(phases):
         if phase.get("resume") == "native":  # DeepSpeed's own checkpoint has the saving kernel's groups and layout
             wants_torchs[index] = wants_torchs[index - 1]
-        if wants_torchs[index]:
+        # scenarios/nightly/tp-replicas-drift.yaml pins this defect. Whether it shows in a few steps is chance.
+        has_uneven_shards = phase["tp"] > 1 and scenario["model"]["kv_heads"] % phase["tp"]
+        if wants_torchs[index] or has_uneven_shards:
             config = phase.get("deepspeed", {}) | {"optimizer": {"params": {"torch_adam": True}}}
             phases[index] = phase | {"deepspeed": config}
     return kernels

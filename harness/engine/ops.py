@@ -19,8 +19,8 @@ from typing import Any
 import filelock
 import torch
 
-from harness.engine.optimizer_setup import has_native_adam
 from harness.engine.platform import import_deepspeed
+from harness.scenario.native_adam import has_native_adam
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import offloads_optimizer, setting

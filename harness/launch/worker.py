@@ -52,9 +52,10 @@ def work(events: int, stack: int, ticket: int, job_file: str, rank: int) -> NoRe
             blame, message = "harness", f"the disk is full ({message})"
         blame = "harness" if isinstance(error, HarnessError | MemoryError) else blame
         with contextlib.suppress(OSError, ValueError):  # the disk may be full, or the output closed
-            if job:
-                job.rank_file(rank, "traceback").write_text(traceback.format_exc(), "utf-8", errors="replace")
-            traceback.print_exc()
+            if not isinstance(error, HarnessError):  # whose message says all
+                if job:
+                    job.rank_file(rank, "traceback").write_text(traceback.format_exc(), "utf-8", errors="replace")
+                traceback.print_exc()
             _flush()
         while len(json.dumps(message)) > _MESSAGE_BYTES:
             message = message[: len(message) // 2] + "..."
