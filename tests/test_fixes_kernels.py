@@ -94,6 +94,17 @@ def test_the_count_goes_where_the_resuming_kernel_needs_it(count, switch, device
     assert (placed.device.type, placed.dtype, placed.shape) == (device, torch.float32, ())
 
 
+@pytest.mark.parametrize("count", [1001, torch.tensor(1001.0)], ids=["int", "float32"])
+def test_the_count_is_not_rounded_to_the_scripts_default_dtype(count):
+    optimizer = OwnAdamW([torch.zeros(1)])
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        placed = kernels.resumed_scalar(optimizer, optimizer.param_groups[0], "step", count, torch.device("cpu"))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert (placed + 1).item() == 1002
+
+
 def from_a_count_in_the_group(folder):
     """Apex's Adam counts in each group."""
     import_compiled_adams()

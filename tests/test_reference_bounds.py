@@ -1,12 +1,13 @@
 """Bounds are measured, so a model could widen them until anything passes. It must not pass in silence."""
 
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
 from fixtures.faults import hosts, ladder
-from fixtures.faults.fault import run
+from fixtures.faults.fault import ROOT, run
 from harness.state.records import read_moment
 
 nightly = pytest.mark.nightly
@@ -62,6 +63,19 @@ def test_the_claimed_error_is_caught(session, fault, kernels, precision):
     assert [check.name for check in result.failed_checks] == ["reference"]
     # It is the arithmetic that gives it away, and no setting on show.
     assert not {"lr", "clip_grad"} & {difference.state for difference in result.failed_checks[0].differences}
+
+
+def test_the_manual_claims_what_is_held():
+    table = (ROOT / "docs/figures.md").read_text()
+    rows = {
+        "adamw": "AdamW's step",
+        "muon": "Muon's step",
+        "newton_schulz": "Newton-Schulz's result",
+        "clip": "the clip factor",
+    }
+    for name, title in rows.items():
+        held = ", ".join(f"{100 * error:.4f}".rstrip("0").rstrip(".") + "%" for error in CLAIMED[name].values())
+        assert re.search(rf"^\| {title} \|.* \| {held} \|$", table, re.MULTILINE), name
 
 
 def test_half_a_percent_in_muons_step_is_caught_with_a_gpus_newton_schulz(session):

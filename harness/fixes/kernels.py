@@ -47,7 +47,9 @@ def resumed_options(fix: str, optimizer: Any, live: dict[str, Any], saved: dict[
 def resumed_scalar(optimizer: Any, group: dict[str, Any], key: str, value: Any, device: torch.device) -> Any:
     """DeepSpeed's kernels count in ints, and torch's in tensors. `group` has the live kernel's switches."""
     if key == "step" and _descends_from(optimizer, "torch.optim"):
-        value = torch.tensor(float(value))
+        is_double = isinstance(value, torch.Tensor) and value.dtype == torch.float64
+        # Not in the default dtype: a script may have made that bf16, in which a count stops at 256.
+        value = torch.tensor(float(value), dtype=torch.float64 if is_double else torch.float32)
     elif key == "step" and _descends_from(optimizer, "deepspeed"):
         value = int(value)
     if not isinstance(value, torch.Tensor):

@@ -110,7 +110,8 @@ class Campaign:
         with self._preparing:
             if not self.session.environment or not needs <= self._prepared:
                 self.session.prepare([case])
-                self._prepared |= needs
+                if not self.session.shortage(case):  # else it was skipped, and nothing was compiled for it
+                    self._prepared |= needs
         return self.session.run(case)
 
     def _try(self, example: Example) -> None:

@@ -74,8 +74,15 @@ class MuonStep:
             update = self._from_the_call(call, thorough)
         else:
             update = self._from_the_momentum(direction, uncertainty, thorough)
+            if self._went_shard_by_shard(update.weight):  # so the call is that of another matrix's shard
+                return update
         update.intermediates = {"newton_schulz_input": given} | update.intermediates
         return update
+
+    def _went_shard_by_shard(self, weight: Prediction) -> bool:
+        if self.taken is None or weight.explain is None:
+            return False
+        return weight.explain(self.after.state[self.name, MASTER]) is not None
 
     def _from_the_momentum(self, direction: torch.Tensor, uncertainty: torch.Tensor, thorough: bool) -> Update:
         """With no call to go by, the weight's bound has to take in all of the iteration's noise."""

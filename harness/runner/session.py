@@ -66,7 +66,7 @@ class Session:
 
     def inspect(self, cases: list[Case], on_stage: Callable[[str], None] = lambda _: None) -> list[str]:
         """The first half of `prepare`. Returns the ops that are still to be compiled."""
-        cases = [case for case in cases if not self._shortage(case)]
+        cases = [case for case in cases if not self.shortage(case)]
         for case in cases:
             require_extras(case)
         errors, ops = [], []
@@ -108,7 +108,7 @@ class Session:
 
     def run(self, case: Case, on_stage: Callable[[str], None] = lambda _: None) -> Result:
         """Runs a case that has been prepared."""
-        if shortage := self._shortage(case):
+        if shortage := self.shortage(case):
             return replace(blank_result(case), verdict="error" if self.strict else "skipped", reason=shortage)
         started = time.monotonic()
         result = self._outlast_the_server(case, on_stage, self.keep_failed)
@@ -125,7 +125,7 @@ class Session:
         result.seconds = time.monotonic() - started
         return result
 
-    def _shortage(self, case: Case) -> str | None:
+    def shortage(self, case: Case) -> str | None:
         return self.launcher.shortage(_most_ranks(case), self.strict)
 
     def _note_shared_gpus(self, case: Case, result: Result) -> None:

@@ -8,4 +8,3 @@ phases: [{zero: 2, dp: 2, tp: 2, steps: 5}]
 expect:
   reason: The compiled CPU Adam rounds an element by its place in the partition, which differs between TP ranks.
   check: reference
-  state: exp_avg_sq

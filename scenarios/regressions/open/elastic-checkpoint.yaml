@@ -1,6 +1,7 @@
 description: A checkpoint in the elastic format resumes.
 optimizer: {type: adamw, lr: 1e-2}
 deepspeed: {zero_optimization: {elastic_checkpoint: true}}
+kernels: portable  # FusedAdam counts steps in its groups, which is what the elastic loader needs
 phases:
   - {zero: 2, dp: 2, steps: 2}
   - {zero: 2, dp: 2, steps: 1, resume: native}

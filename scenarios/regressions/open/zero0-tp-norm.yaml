@@ -3,6 +3,7 @@ model: {type: transformer, hidden: 16, layers: 1}
 optimizer: {type: adamw, lr: 1e-2}
 precision: bf16
 clip: 0.05
+kernels: portable  # with FusedAdam, the defect of fused-adam-steps strikes in the same step
 phases:
   - {zero: 0, dp: 1, steps: 1, tp: 2}
 matrix: {fixes: [none, all]}
