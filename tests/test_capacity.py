@@ -34,6 +34,14 @@ def test_the_key_that_costs_most_is_named(phase, size, place, words):
     assert raised.match(words)
 
 
+def test_a_move_needs_more_than_a_restart_at_one_layout():
+    restart, size = scenario(), Size(135_000_000)
+    assert require_room(restart, size, LAPTOP) is None
+    move = restart.model_copy(update={"phases": [restart.phases[0], scenario(zero=3, dp=3).phases[1]]})
+    with pytest.raises(Problem, match="GB of memory"):
+        require_room(move, size, LAPTOP)
+
+
 def test_what_has_been_run_on_such_a_machine_fits_and_so_do_ranks_on_other_nodes():
     assert require_room(scenario(), Size(10**8), LAPTOP) is None
     assert require_room(scenario(dp=4096), Size(1000), Machine(LAPTOP.memory, LAPTOP.disk, False)) is None

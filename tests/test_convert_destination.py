@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import value_changes
 from saved_runs import MODEL, OTHERS, assert_holds, contents, copy_of, refusal, rewrite, run_folder, saved
 
 import harness
@@ -34,6 +35,43 @@ def test_an_earlier_conversion_of_another_model_is_replaced(earlier, tmp_path):
     harness.convert(OTHERS / "lora-zero3", output)
     assert contents(output) == contents(harness.convert(OTHERS / "lora-zero3", tmp_path / "fresh"))
     assert {path.name for path in output.parent.iterdir()} == {"output", "latest_universal"}
+
+
+def edit_the_model_file(output):
+    content = value_changes.load(output / MODEL)
+    value_changes.save(content | {"mine": 1}, output / MODEL)
+    return MODEL
+
+
+def save_a_zero0_run_there(output):
+    shutil.copy(saved("zero0") / MODEL, output / MODEL)
+    return MODEL
+
+
+def edit_the_index(output):
+    index = value_changes.load(output / "zero/optimizer_state.pt")
+    index.pop("loss_scaler")  # of a class that only DeepSpeed can pickle
+    torch.save(index, output / "zero/optimizer_state.pt")
+    return "zero/optimizer_state.pt"
+
+
+def edit_a_state_through_a_file_object(output):
+    with (output / "zero/up.weight/fp32.pt").open("wb") as file:
+        torch.save({"param": torch.zeros(8, 5)}, file)
+    return "zero/up.weight/fp32.pt"
+
+
+@pytest.mark.parametrize(
+    "save_over", [edit_the_model_file, save_a_zero0_run_there, edit_the_index, edit_a_state_through_a_file_object]
+)
+def test_a_file_that_was_saved_over_ours_is_kept(save_over, tmp_path):
+    output = harness.convert(saved("zero2"), tmp_path / "output")
+    assert_refused(saved("zero2"), output, tmp_path, save_over(output))
+
+
+def test_a_zero0_run_that_was_saved_over_a_stock_conversion_is_kept(tmp_path):
+    output = shutil.copytree(run_folder("zero2") / "stock", tmp_path / "output")
+    assert_refused(saved("zero2"), output, tmp_path, save_a_zero0_run_there(output))
 
 
 def test_a_stock_conversion_that_did_not_finish_is_replaced(tmp_path):

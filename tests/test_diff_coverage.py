@@ -177,6 +177,30 @@ def test_an_unknown_file_is_compared_by_its_bytes(tmp_path):
     assert found(first, second) == {("data/position.txt", "file")}
 
 
+def test_a_file_beside_the_checkpoints_is_compared_or_named_and_a_log_is_named(tmp_path):
+    runs = [tmp_path / "first", tmp_path / "second"]
+    for number, run in enumerate(runs):
+        harness.convert(saved("zero2"), run / "universal")
+        torch.save({"weight": torch.tensor(number)}, run / "ema.pt")
+        (run / "train.log").write_text(run.name)
+    comparison = harness.diff(*runs)
+    assert [difference.param for difference in comparison.differences] == ["ema.pt"]
+    assert f"train.log in {runs[0]}: logs, which no load reads" in comparison.not_compared
+    for run in runs:
+        (run / "latest").write_text(copy_of("zero2", run).name)
+    comparison = harness.diff(*(run / "global_step3" for run in runs))
+    assert comparison.passed
+    assert [line.partition(" beside ")[0] for line in comparison.not_compared] == ["ema.pt, train.log"] * 2
+
+
+def test_a_key_of_the_optimizers_that_a_conversion_leaves_out_is_warned_of(tmp_path):
+    source = copy_of("zero2", tmp_path)
+    for file in source.glob("*optim_states.pt"):
+        edit(file, lambda content: content["optimizer_state_dict"]["base_optimizer_state"].update(k=5))
+    with pytest.warns(RuntimeWarning, match="the optimizer saved 'k', which a universal checkpoint has no place for"):
+        harness.convert(source, tmp_path / "universal")
+
+
 def test_what_is_left_out_is_under_the_verdict_and_in_the_json(tmp_path, command):
     source = shutil.copytree(OTHERS / "zero3-wrapped/global_step3", tmp_path / "source")
     (source / "notes.txt").write_text("mine")

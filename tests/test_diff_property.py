@@ -40,6 +40,7 @@ MAY_DIFFER = {
     r"training_args\.bin:(distributed_state|local_rank|\w*_setup_devices)\b.*": "of the process that saved it",
     r"training_args\.bin:(output_dir|logging_dir|run_name|resume_from_checkpoint|hub_model_id|hub_token)": "places",
     r"trainer_state\.json:best_model_checkpoint": "a place",
+    r"zero/optimizer_state\.pt:optim_roundtrip\.model_crcs.*": "of bytes; the model files' contents are compared",
     r"\w*config\.json:(transformers|peft)_version": "the release that wrote it",
 }
 # Any number of ranks and any release may have saved an equal state. Where there are shards, those bear witness.

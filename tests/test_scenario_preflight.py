@@ -21,6 +21,12 @@ class Boxed(torch.optim.SGD):
         for weight in self.param_groups[0]["params"]:
             self.state[weight]["moments"] = types.SimpleNamespace(first=weight.grad)
 
+class Wrapping(torch.optim.Optimizer):
+    def __init__(self, params):
+        self.inner = torch.optim.Adam(params)
+        super().__init__(self.inner.param_groups, {})
+        self.step, self.state_dict = self.inner.step, self.inner.state_dict
+
 def vast(): return torch.nn.Linear(10**6, 10**7, device="meta")
 def build(): return Net()
 def no_loss(): return Net(torch.abs)
@@ -54,6 +60,7 @@ CUSTOM = {
     "beta": (GOOD.replace("adamw", "adamw, betas: [1.5, 0.9]"), 1, "Invalid beta"),
     "own-optimizer": (GOOD.replace("adamw", "'own:Lion'"), 1, "has no attribute 'Lion'"),
     "object-state": (GOOD.replace("adamw", "'own:Boxed'"), 1, "keeps its state 'moments' in a SimpleNamespace"),
+    "wrapped-state": (GOOD.replace("adamw", "'own:Wrapping'"), 1, "keeps its state 'exp_avg' outside its `state`"),
     "vast-model": (GOOD.replace(":build", ":vast"), 3, "with 10,000,000,000,000 parameters"),
     "vast-batch": (GOOD + "batch: 2000000000\n", 7, "2,000,000,000 rows and 2 ranks this needs at least"),
     "schedule": (GOOD + "scheduler: {type: OneCycleLR, max_lr: 0.1}\n", 7, "total_steps"),

@@ -17,6 +17,18 @@ def drop_extra_state(phase, rank):
     Loader._load_extra_states = lambda self: None
 
 
+def described():
+    import own_code
+
+    class Described(own_code.Classifier):
+        def get_extra_state(self):
+            return super().get_extra_state() | {"dtype": str(self.head.weight.dtype), "best": float("nan")}
+
+    model = Described()
+    del model.features[1]  # BatchNorm takes no bf16 weights beside fp32 statistics on a CPU
+    return model
+
+
 def save_something_new(phase, rank):
     from deepspeed import DeepSpeedEngine
 
@@ -57,6 +69,12 @@ def test_lost_extra_state_fails_restore(run_scenario, folder):
     )
     first = result.failed_checks[0]
     assert (first.name, [found.param for found in first.differences]) == ("restore", ["<extra state of the model>"])
+
+
+def test_extra_state_may_describe_the_weights_and_hold_a_nan(run_scenario, folder):
+    model = {"type": "custom", "build": "gaps:described", "batch": "own_code:batch"}
+    result = run_scenario(folder, **SGD | {"model": model, "phases": SGD["phases"] * 2, "precision": "bf16"})
+    assert result.verdict == "passed", result.crash or result.failed_checks
 
 
 def test_what_an_engine_saves_and_capture_does_not_know_is_named_beside_the_verdict(run_scenario, folder):

@@ -92,7 +92,7 @@ class Boxed(torch.optim.Optimizer):
             self.state[weight]["moments"] = types.SimpleNamespace(first=weight.grad.clone(), count=1)
 
     def state_dict(self):
-        return super().state_dict() | {"calls": self.calls, "lock": self.lock}
+        return super().state_dict() | {"global_steps": self.calls, "lock": self.lock}
 
 
 def around_changes_in_objects(stage):
@@ -115,7 +115,45 @@ def test_state_in_an_object_or_added_to_the_state_dict_is_compared_or_named(sess
     harness.assert_same_state(first, first)
     with pytest.raises(harness.StateMismatch, match=r"first\.weight moments\.first: 1 of 84 elements differ"):
         harness.assert_same_state(first, changed)
-    with pytest.raises(harness.StateMismatch, match="<optimizer> calls: 1, expected 0"):
+    with pytest.raises(harness.StateMismatch, match="<optimizer> global_steps: 1, expected 0"):
         harness.assert_same_state(changed, counted)
     with pytest.warns(UserWarning, match="not compared: <optimizer> lock: <lock> cannot be read"):
         harness.assert_same_state(locked, locked)
+
+
+class Wrapping(torch.optim.Optimizer):
+    """As Lookahead, it leaves the state to the optimizer inside it, which a list can hide."""
+
+    def __init__(self, params, hidden):
+        inner = torch.optim.AdamW(params)
+        super().__init__(inner.param_groups, inner.defaults)
+        self.held, self.inner = [inner], None if hidden else inner
+
+    def step(self, closure=None):
+        self.held[0].param_groups = self.param_groups
+        self.held[0].step()
+
+    def state_dict(self):
+        self.held[0].param_groups = self.param_groups
+        return self.held[0].state_dict()
+
+
+def around_a_change_inside_a_wrapper(hidden):
+    model = Model()
+    optimizer = Wrapping(model.parameters(), hidden)
+    engine = initialize(config(2, None), model, optimizer=optimizer)
+    engine.lr_scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer)
+    engine.lr_scheduler.afterwards = torch.optim.lr_scheduler.StepLR(optimizer, 3)  # which points to the optimizer
+    train(engine)
+    before = harness.snapshot(engine)
+    next(iter(optimizer.held[0].state.values()))["exp_avg"].zero_()
+    return before, harness.snapshot(engine)
+
+
+def test_the_state_of_a_wrapped_optimizer_is_compared_or_named(session):
+    before, after = on_ranks(session, around_a_change_inside_a_wrapper, False)
+    harness.assert_same_state(before, before)
+    with pytest.raises(harness.StateMismatch, match=r"first\.weight exp_avg: .* all zero"):
+        harness.assert_same_state(before, after)
+    with pytest.warns(UserWarning, match="exp_avg, exp_avg_sq, step, which it saves and keeps outside"):
+        harness.assert_same_state(*on_ranks(session, around_a_change_inside_a_wrapper, True))

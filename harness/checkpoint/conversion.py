@@ -11,11 +11,13 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any
 
 from harness.checkpoint import integrity, pickles, universal
 from harness.checkpoint.changes import Watch
-from harness.checkpoint.contents import Checkpoint
+from harness.checkpoint.contents import STAMP, Checkpoint
 from harness.checkpoint.destination import check_destination, flush, link_or_copy, staged
+from harness.checkpoint.diffing import rank_files
 from harness.checkpoint.folders import model_file_name
 from harness.checkpoint.ownership import claim_of
 from harness.checkpoint.reading import default_workers, open_checkpoint
@@ -51,7 +53,7 @@ def convert(
                 run("checking", [(functools.partial(integrity.verify, f), f.stat().st_size) for f in checkpoint.files])
                 (folder / "zero").mkdir()
                 # First, because it lists the rest: that is how the next conversion knows what a kill has left.
-                pickles.save(universal.global_content(checkpoint), folder / universal.GLOBAL_FILE)
+                pickles.save(_index(checkpoint), folder / universal.GLOBAL_FILE)
                 run("writing", _writing_jobs(checkpoint, folder))
                 watch.check()
                 if durable:
@@ -62,7 +64,17 @@ def convert(
     for group, name in checkpoint.unread_options:
         message = f"option {name!r} of group {group} is an object that cannot be read safely, and is left out"
         warnings.warn(f"{output}: {message}; it will be as the resuming script sets it", RuntimeWarning, stacklevel=2)
+    if keys := rank_files.unknown_keys(checkpoint):
+        message = f"the optimizer saved {', '.join(map(repr, keys))}, which a universal checkpoint has no place for"
+        warnings.warn(f"{output}: {message}; it is left out", RuntimeWarning, stacklevel=2)
     return output
+
+
+def _index(checkpoint: Checkpoint) -> dict[str, Any]:
+    """With the CRCs by which the next conversion knows that nobody has saved over a model file."""
+    index = universal.global_content(checkpoint)
+    index[STAMP][universal.MODEL_CRCS] = [integrity.crc_of(file) for file in checkpoint.model_files]
+    return index
 
 
 def _writing_jobs(checkpoint: Checkpoint, folder: Path) -> list[_Job]:

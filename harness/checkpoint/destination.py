@@ -99,7 +99,7 @@ def _check_replaceable(target: Path, planned: Claim, destination: Path) -> Claim
         return Claim()
     own = claim_in(target)
     inventory = take_inventory(target, own if own.files else Claim(parameters=planned.parameters))
-    if strangers := inventory.strangers or overwritten(target, inventory.files, own.files):
+    if strangers := inventory.strangers or overwritten(target, inventory.files):
         raise CheckpointError(
             f"{destination}: it holds {min(strangers)}, which no converter is known to have written and which would "
             "be lost; move that away, or name a new folder"

@@ -88,6 +88,14 @@ def verify(path: Path) -> None:
                 raise zipfile.BadZipFile(str(error).partition("\n")[0].partition(". ")[0]) from None
 
 
+def crc_of(path: Path) -> int:
+    crc = 0
+    with opened(path) as file:
+        while chunk := file.read(CHUNK):
+            crc = crc32(chunk, crc)
+    return crc
+
+
 def saved_name(path: Path) -> str | None:
     """The name that `torch.save` gave the file and keeps inside, or "archive.pt". None if torch did not write it."""
     with opened(path) as file:

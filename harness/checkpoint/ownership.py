@@ -13,12 +13,13 @@ from typing import Any
 from harness.checkpoint import integrity, pickles
 from harness.checkpoint.contents import STAMP, is_our_index
 from harness.checkpoint.folders import model_file_name
-from harness.checkpoint.universal import GLOBAL_FILE, STOCK_STATES, state_file
+from harness.checkpoint.stored import AnyTensor
+from harness.checkpoint.universal import GLOBAL_FILE, MODEL_CRCS, STOCK_STATES, state_file
 from harness.errors import CheckpointError
 
 _STOCK_FRAGMENT = re.compile(rf"tmp/([^/]+)/\d+/(?:{'|'.join(STOCK_STATES)})\.\d{{2,}}")
 _STOCK_FRAGMENT_FOLDER = re.compile(r"tmp(?:/([^/]+)(?:/\d+)?)?")
-_OUR_SAVED_NAMES = ("state.pt", "archive.pt")
+_OUR_TENSOR, _UNNAMED = "state.pt", "archive.pt"  # the names that saved files hold inside
 _UNREADABLE = (CheckpointError, LookupError, TypeError, AttributeError)
 
 
@@ -113,18 +114,41 @@ def take_inventory(folder: Path, claim: Claim) -> Inventory:
     return inventory
 
 
-def overwritten(folder: Path, files: Iterable[str], listed: set[str]) -> list[str]:
-    """Those of the files that have the right name, but were saved by another hand. `torch.save` signs with the name."""
-    found = []
-    for name in files:
-        if not (folder / name).stat().st_size:  # as a power cut leaves it, with nothing to lose
-            continue
-        if name.startswith("zero/"):
-            signature = integrity.saved_name(folder / name)
-            is_ours = name in listed and name != GLOBAL_FILE.as_posix()
-            allowed = _OUR_SAVED_NAMES if is_ours else (*_OUR_SAVED_NAMES, name.rpartition("/")[2])
-            if signature not in allowed:
-                found.append(name)
-        elif "/" not in name and integrity.saved_name(folder / name) is None:
-            found.append(name)
-    return found
+def overwritten(folder: Path, files: Iterable[str]) -> list[str]:
+    """Those of the files that have the right name, but were saved by another hand."""
+    try:
+        index = pickles.load(folder / GLOBAL_FILE, lazy=True)
+        stamp = index[STAMP] if is_our_index(index) else None
+    except _UNREADABLE:
+        stamp = None
+    # A power cut leaves a file empty, and then there is nothing to lose.
+    written = [name for name in files if (folder / name).stat().st_size]
+    return [name for name in written if not _is_a_converters(folder, name, stamp)]
+
+
+def _is_a_converters(folder: Path, name: str, stamp: dict[str, Any] | None) -> bool:
+    """`torch.save` signs a file with its name, or as an archive if it was not told the name."""
+    if name.startswith("tmp/"):
+        return True
+    path, signature = folder / name, integrity.saved_name(folder / name)
+    try:
+        if "/" not in name:
+            return signature is not None and _is_the_copied_model_file(path, stamp)
+        if stamp is None:
+            return signature in (_OUR_TENSOR, _UNNAMED, path.name)
+        if signature == _UNNAMED:  # so we save the index and plain counts
+            return name == GLOBAL_FILE.as_posix() or not isinstance(pickles.load(path, lazy=True), dict | AnyTensor)
+        return signature == _OUR_TENSOR
+    except CheckpointError:  # cut short or damaged, and of no use to anyone
+        return True
+
+
+def _is_the_copied_model_file(path: Path, stamp: dict[str, Any] | None) -> bool:
+    if stamp and MODEL_CRCS in stamp and integrity.crc_of(path) in stamp[MODEL_CRCS]:
+        return True
+    content = pickles.load(path, lazy=True)
+    if stamp is None:  # the stock converter takes no ZeRO-0 checkpoint, which is this one file
+        return isinstance(content, dict) and content.get("optimizer") is None
+    return (
+        MODEL_CRCS not in stamp and isinstance(content, dict) and content.get("global_steps") == stamp["global_steps"]
+    )

@@ -23,6 +23,7 @@ from harness.state.snapshot import BUFFER, FROZEN, MASTER, Key
 FORMAT = 1
 GLOBAL_FILE = Path("zero", "optimizer_state.pt")
 STOCK_STATES = ("fp32", "exp_avg", "exp_avg_sq", "step")  # all that DeepSpeed's converter writes
+MODEL_CRCS = "model_crcs"  # in the stamp: of each TP rank's model file. Earlier releases left it out
 _LONGEST_NAME = 255  # bytes, on the usual file systems
 
 

@@ -10,6 +10,7 @@ from harness.cli import options
 from harness.report.text import printable
 from harness.runner.capacity import Machine, declared_size, require_room
 from harness.scenario.cases import load_cases
+from harness.scenario.parameters import declared_parameters
 from harness.scenario.problems import Problem
 
 
@@ -28,4 +29,6 @@ def command(paths: tuple[Path, ...]) -> None:
         try:
             require_room(case.scenario, declared_size(case.scenario), machine)
         except Problem as problem:
-            click.echo(printable(f"too large to run here: {case.error(problem)}"))
+            click.echo(printable(f"too large to run here: {case.error(problem)}"), err=True)
+    if any(declared_parameters(case.scenario.model) is None for case in cases):
+        click.echo("whether an hf or custom model fits this machine is found when it is run", err=True)

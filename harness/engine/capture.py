@@ -25,14 +25,16 @@ class Capture:
         self.outer_scheduler: Any = None  # one that the front end steps, where the engine has none
         self.rank = torch.distributed.get_rank()
         self.names = {parameter: name for name, parameter in engine.module.named_parameters()}
+        parts = [engine, engine.module, engine.optimizer, engine.basic_optimizer, *internals.state_holders(engine)]
+        self._own_parts = set(map(id, [*parts, internals.inner_optimizer(engine)]))
         tp = internals.tp_rank(engine), engine.mp_world_size
         self.placements = {p: internals.whole_shape_and_shard(name, p, *tp) for p, name in self.names.items()}
 
     def state(self) -> list[Piece]:
         engine = self.engine
         scheduler = self.outer_scheduler if engine.lr_scheduler is None else engine.lr_scheduler
-        values = saved_state.engine_values(engine)
-        values |= names.scheduler_fields(None if scheduler is None else scheduler.state_dict())
+        values = saved_state.engine_values(engine, self._own_parts)
+        values |= names.scheduler_fields(None if scheduler is None else scheduler.state_dict(), self._own_parts)
         pieces = [Piece(key, value, Region(self.rank)) for key, value in values.items()]
         for master in internals.master_tensors(engine):
             pieces += self._optimizer_state(master)
@@ -50,7 +52,7 @@ class Capture:
     def _optimizer_state(self, master: MasterTensor) -> Iterator[Piece]:
         states = [
             stepper.state[master.tensor]
-            for stepper in internals.steppers(self.engine)
+            for stepper in internals.state_holders(self.engine)
             if master.tensor in stepper.state
         ]
         state = {
@@ -58,7 +60,7 @@ class Capture:
             for own in states
             for key, value in own.items()
             if value is not None
-            for name, part in parts_of(str(key), value)
+            for name, part in parts_of(str(key), value, self._own_parts)
         }
         if clash := next((key for key in state if key in (*names.OWN_STATES, names.GRADIENT)), None):
             raise HarnessError(f"the optimizer has a state named {clash!r}, a name that the harness uses itself")

@@ -50,6 +50,13 @@ def steppers(engine: Any) -> list[Any]:
     return [inner_optimizer(engine)] if backup is None else [inner_optimizer(engine), backup]
 
 
+def state_holders(engine: Any) -> list[Any]:
+    """With those that a user's optimizer wraps, as Lookahead does, and leaves its state to."""
+    holders = steppers(engine)
+    holders += [part for own in holders for part in vars(own).values() if isinstance(part, torch.optim.Optimizer)]
+    return list({id(holder.state): holder for holder in reversed(holders)}.values())
+
+
 def master_tensors(engine: Any) -> list[MasterTensor]:
     wrapper = engine.optimizer
     if getattr(wrapper, "swap_optimizer", False):

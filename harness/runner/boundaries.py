@@ -30,6 +30,10 @@ def compare_start(scenario: Scenario, built: Snapshot, first: Snapshot, options:
             # An engine may take its master weights before or after it rounds the model.
             is_unrounded = master.dtype == value.dtype and torch.equal(master, value)
             expected[name, names.MASTER] = value if is_unrounded else expected[name, state]
+    phase = scenario.phases[0]
+    if scenario.precision != "fp32" or phase.zero == 3 or phase.tp > 1:
+        # Extra state may describe the weights, which the engine has cast or split. Its copies must still agree.
+        expected |= {key: first[key] for key in expected if names.is_extra_state(key) and key in first.values}
     expected |= _first_optimizer_state(scenario, first)
     copies = {
         key: {rank: _as_held(copy, first.values.get(key)) for rank, copy in by_rank.items()}
@@ -70,10 +74,11 @@ def compare_load(
     scenario: Scenario, phase: int, saved: Snapshot, loaded: Snapshot, fresh: Snapshot | None
 ) -> Comparison:
     # A setting that the resumed phase's config changes may have either value.
+    before = declared_settings(scenario, phase - 1)
     changed = {
         key: value
         for key, value in declared_settings(scenario, phase).items()
-        if key in saved.values and loaded.values.get(key) == value
+        if key in saved.values and value != before.get(key) and loaded.values.get(key) == value
     }
     comparison = compare_states(replace(saved, values=saved.values | changed), loaded, fresh)
     comparison.differences += stray_copies(saved, loaded)

@@ -1,6 +1,6 @@
 """Estimates what a scenario needs, so that one too large for the machine is refused before anything is allocated.
 
-Each figure is a little below the least that benchmarks/scaling.py has measured, lest a scenario that fits be refused.
+Each figure is a little below the least that has been measured, lest a scenario that fits be refused.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ from harness.scenario.source import KeyPath
 _GB = 1e9
 _FP32 = 4
 _RANK_BYTES = 25e6  # what a rank shares with no other process
-_CHECKED_BYTES = {"trained": 80, "frozen": 20}  # for each element: several moments at once, and the reference in fp64
+# The checks hold several moments at once, and the reference in fp64. So each element of the model costs:
+_FROZEN_BYTES, _TRAINED_BYTES, _STATE_BYTES = 20, 48, 28
+_AT_ANOTHER_LAYOUT = 2.2  # times that, since three steps are then predicted side by side
+_STATES = {"Adam": 2, "AdamW": 2, "NAdam": 2, "RAdam": 2, "Adamax": 2, "Adadelta": 2, "Adagrad": 1, "RMSprop": 1}
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # a container's
 
 
@@ -103,8 +106,11 @@ def _memory_of_ranks(scenario: Scenario, size: Size, machine: Machine) -> dict[K
 
 def _memory_of_checks(scenario: Scenario, size: Size) -> dict[KeyPath, float]:
     at_once = max(scenario.rows // (phase.dp * phase.accumulate) for phase in scenario.phases)
+    trained: float = _TRAINED_BYTES + _STATE_BYTES * min(_STATES.get(group.type, 0) for group in scenario.optimizer)
+    if len(set(map(str, scenario.phases))) > 1:
+        trained *= _AT_ANOTHER_LAYOUT
     return {
-        ("model",): size.trained * _CHECKED_BYTES["trained"] + size.frozen * _CHECKED_BYTES["frozen"],
+        ("model",): size.trained * trained + size.frozen * _FROZEN_BYTES,
         ("batch",): scenario.rows * size.row_bytes + at_once * 2 * size.activation_bytes,  # in fp64
     }
 

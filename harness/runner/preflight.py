@@ -83,15 +83,23 @@ def _require_readable_state(scenario: Scenario, index: int) -> None:
         for _ in range(2):
             weight.grad = torch.eye(2)
             optimizer.step()
+        saved = {
+            name for state in optimizer.state_dict()["state"].values() if isinstance(state, dict) for name in state
+        }
     except Exception:  # it may need a device or a process group, and the ranks will report any other cause
         return
-    for name, value in optimizer.state.get(weight, {}).items():
+    held = optimizer.state.get(weight, {})
+    places = dict.fromkeys(sorted(saved - held.keys(), key=str), "outside its `state`")
+    for name, value in held.items():
         if not isinstance(value, torch.Tensor) and not _is_plain_data(value):
-            raise Problem(
-                ("optimizer", index, "type"),
-                f"{group.type} keeps its state {name!r} in a {type(value).__name__}, and a scenario can check only "
-                "tensors and plain numbers; harness.snapshot compares such state in your own loop",
-            )
+            places[name] = f"in a {type(value).__name__}"
+    if places:
+        name, place = next(iter(places.items()))
+        raise Problem(
+            ("optimizer", index, "type"),
+            f"{group.type} keeps its state {name!r} {place}, and a scenario can check only tensors and plain numbers "
+            "in `state`; harness.snapshot compares such state in your own loop",
+        )
 
 
 def _is_plain_data(value: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 
 from harness.results import Comparison, Difference, ElementMap
 from harness.state.diagnosis import diagnose
-from harness.state.snapshot import FROZEN, Key, Region, Snapshot
+from harness.state.snapshot import FROZEN, Key, Region, Snapshot, is_extra_state
 from harness.state.values import Unreadable, leaves
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -74,12 +74,13 @@ def compare_values(
 ) -> Comparison:
     """Bit-exact without a `bound`. `origin` is where both started, for the diagnosis.
 
-    A NaN never matches, except in a frozen tensor, whose words may be packed codes and no numbers at all.
+    A NaN never matches, except in a frozen tensor, whose words may be packed codes and no numbers at all, and in a
+    module's extra state, where it often means "none yet".
     """
     regions = regions or []
     both_plain = not isinstance(expected, torch.Tensor) and not isinstance(actual, torch.Tensor)
     if (both_plain and bound is None) or not (_is_numeric(expected) and _is_numeric(actual)):
-        if both_plain and _equal_plain(expected, actual):
+        if both_plain and (_equal_plain(expected, actual) or (is_extra_state(key) and repr(expected) == repr(actual))):
             unread = dict.fromkeys(leaf for leaf in leaves(expected) if isinstance(leaf, Unreadable))
             return Comparison(1, not_compared=[f"{' '.join(key)}: {leaf} cannot be read" for leaf in unread])
         place, expected, actual = _narrowed(expected, actual)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -134,5 +135,5 @@ def group_options(index: int, group: dict[str, Any]) -> dict[Key, Any]:
     return {(group_name(index), name): plain(value) for name, value in options.items()}
 
 
-def scheduler_fields(state: dict[str, Any] | None) -> dict[Key, Any]:
-    return {(SCHEDULER, name): plain(value) for name, value in (state or {}).items()}
+def scheduler_fields(state: dict[str, Any] | None, elsewhere: Container[int] = ()) -> dict[Key, Any]:
+    return {(SCHEDULER, name): plain(value, elsewhere) for name, value in (state or {}).items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -19,14 +19,17 @@ class Unreadable(str):
     """Stands for a value whose content cannot be read, and says what it is. A comparison names it as left out."""
 
 
-def plain(value: Any) -> Any:
-    """An object of another class becomes a dict of its class's name and all that pickling it would save."""
-    return _Reader(_as_list).read(value)
+def plain(value: Any, elsewhere: Container[int] = ()) -> Any:
+    """An object of another class becomes a dict of its class's name and all that pickling it would save.
+
+    `elsewhere` has the ids of objects that are compared on their own, such as the optimizer that a scheduler points to.
+    """
+    return _Reader(_as_list, elsewhere).read(value)
 
 
-def parts_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def parts_of(name: str, value: Any, elsewhere: Container[int] = ()) -> Iterator[tuple[str, Any]]:
     """Each tensor inside `value` as it is, and the rest of it in plain form, under dotted names."""
-    return _split(name, _Reader(lambda tensor: tensor).read(value))
+    return _split(name, _Reader(lambda tensor: tensor, elsewhere).read(value))
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -57,13 +60,15 @@ def _as_list(tensor: torch.Tensor) -> Any:
 
 
 class _Reader:
-    def __init__(self, read_tensor: Callable[[torch.Tensor], Any]) -> None:
-        self.read_tensor = read_tensor
+    def __init__(self, read_tensor: Callable[[torch.Tensor], Any], elsewhere: Container[int]) -> None:
+        self.read_tensor, self.elsewhere = read_tensor, elsewhere
         self.enclosing: list[int] = []
 
     def read(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str, Unreadable):
             return value
+        if id(value) in self.elsewhere:
+            return "<a part of the engine>"
         if id(value) in self.enclosing:
             return f"<the value at depth {self.enclosing.index(id(value))}>"
         if len(self.enclosing) > _DEEPEST:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoint import pickles, universal
-from harness.checkpoint.contents import Checkpoint
+from harness.checkpoint.contents import STAMP, Checkpoint
 from harness.checkpoint.diffing import trees
 from harness.checkpoint.diffing.side import Side
 from harness.checkpoint.diffing.training_state import compare_entry
@@ -77,7 +77,8 @@ def _index(side: Side) -> Iterator[Difference]:
         due = universal.global_content(checkpoint)
         if count is not None and any(not trees.differences(name, count, other) for other in counts):
             due["optimizer_state_dict"]["state"] = {0: {"step": count}}
-        yield from trees.differences(name, due, checkpoint.index)
+        stamp = {key: value for key, value in checkpoint.index[STAMP].items() if key != universal.MODEL_CRCS}
+        yield from trees.differences(name, due, checkpoint.index | {STAMP: stamp})
     elif inner := checkpoint.index.get("optimizer_state_dict"):
         yield from trees.differences(name, checkpoint.index["param_groups"], inner["param_groups"])
     for file, remarks in checkpoint.remarks.items():

@@ -18,6 +18,7 @@ from harness.results import Comparison, Difference
 # Trainer's output folder has its other files too, and may hold a conversion without being a checkpoint.
 _OF_A_FRONT_END = ("scheduler.pt", "rng_state*.pth", "scheduler.bin", "random_states_*.pkl", "custom_checkpoint_*.pkl")
 _OF_A_RANK = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
+_LOG = re.compile(r".*\.(log|out|err)|(.*/)?events\.out\.tfevents\..*|wandb/.*")
 _GATHERED_WEIGHTS = re.compile(r"(pytorch_model|model)(-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?")
 
 
@@ -43,50 +44,70 @@ def compare_beside(expected: Side, actual: Side) -> Comparison:
     if first and second and first.samefile(second):
         return Comparison()
     comparison, names = Comparison(), []
-    for folder in (first, second):
-        own, checkpoints = _beside(folder, expected, actual) if folder else ([], [])
-        if checkpoints:
-            comparison.not_compared.append(f"{listed(checkpoints)} in {folder}: other checkpoints")
-        if own and not (first and second):
-            comparison.not_compared.append(
-                f"{listed(own)} in {folder}: the other checkpoint has no such folder around it"
-            )
-        names.append(own)
+    for side, folder in ((expected, first), (actual, second)):
+        if folder and first and second:
+            names.append(_beside(folder, expected, actual, comparison))
+        elif folder and (own := _beside(folder, expected, actual, comparison)):
+            reason = "the other checkpoint has no such folder around it"
+            comparison.not_compared.append(f"{listed(own)} in {folder}: {reason}")
+        elif not folder and (own := _beside_a_tag(side, expected, actual)):
+            reason = "to compare them too, name the folders that hold 'latest'"
+            comparison.not_compared.append(f"{listed(own)} beside {side.given}: {reason}")
     if first and second:
+        expected.watch.add(folder / name for folder, own in zip((first, second), names, strict=True) for name in own)
         comparison.add(_compare_files(expected, actual, (first, second), names))
     return comparison
 
 
+def _parent(side: Side) -> Path:
+    return Path(os.path.abspath(side.folder)).parent  # noqa: PTH100  (not past a link)
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(entry.name for entry in folder.iterdir())
+    except OSError:  # a folder may be entered and not be listed
+        return []
+
+
 def _surroundings(side: Side) -> Path | None:
     """The folder that was named and holds `latest`, or the one in which Trainer or Accelerate put the checkpoint."""
-    was_named = side.given != side.folder
-    folder = side.given if was_named else Path(os.path.abspath(side.folder)).parent  # noqa: PTH100  (not past a link)
-    try:
-        names = [entry.name for entry in folder.iterdir()]
-    except OSError:  # a folder may be entered and not be listed
-        names = []
+    if side.given != side.folder:
+        return side.given
+    names = _names_in(_parent(side))
     is_trainers = "latest" in names and "trainer_state.json" in names
-    if is_trainers or any(fnmatch.filter(names, pattern) for pattern in _OF_A_FRONT_END):
-        return folder
-    return folder if was_named and side.is_native else None
+    return _parent(side) if is_trainers or any(fnmatch.filter(names, pattern) for pattern in _OF_A_FRONT_END) else None
 
 
-def _beside(folder: Path, expected: Side, actual: Side) -> tuple[list[str], list[str]]:
-    """The files, and the names of other checkpoints."""
-    names, checkpoints = [], []
+def _beside_a_tag(side: Side, expected: Side, actual: Side) -> list[str]:
+    """The files in the folder that a script saved into, which may belong to the save."""
+    folder = _parent(side)
+    names = _names_in(folder)
+    if not side.is_native or "latest" not in names or _parent(expected) == _parent(actual):
+        return []
+    return [name for name in names if name not in allowances.FILES and (folder / name).is_file()]
+
+
+def _beside(folder: Path, expected: Side, actual: Side, comparison: Comparison) -> list[str]:
+    """The files to compare. What else is there is named in `comparison`."""
+    names: list[str] = []
+    left_out: dict[str, list[str]] = {}
     compared = [expected.folder.resolve(), actual.folder.resolve()]
-    for entry in sorted(folder.iterdir()):
+    for entry in (folder / name for name in _names_in(folder)):
         if not entry.is_dir():
             names.append(entry.name)
         elif entry.resolve() in compared:
             continue
+        elif not os.access(entry, os.R_OK | os.X_OK):
+            left_out.setdefault("cannot be read", []).append(entry.name)
         elif holds_checkpoint(entry) or any(path.is_relative_to(entry.resolve()) for path in compared):
-            checkpoints.append(entry.name)
+            left_out.setdefault("other checkpoints", []).append(entry.name)
         else:
             names += [f"{entry.name}/{name}" for name in files_under(entry)]
-    names = [name for name in names if name not in allowances.FILES]
-    expected.watch.add(folder / name for name in names)
-    return names, checkpoints
+    if logs := [name for name in names if _LOG.fullmatch(name)]:
+        left_out["logs, which no load reads"] = logs
+    comparison.not_compared += [f"{listed(own)} in {folder}: {reason}" for reason, own in left_out.items()]
+    return [name for name in names if name not in allowances.FILES and not _LOG.fullmatch(name)]
 
 
 def _compare_files(expected: Side, actual: Side, folders: tuple[Path, Path], names: list[list[str]]) -> Comparison:

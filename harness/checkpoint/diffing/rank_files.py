@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from harness.checkpoint.contents import STAMP, UNSCALED_MOMENTUM, WHOLE_STATE
+from harness.checkpoint.contents import STAMP, UNSCALED_MOMENTUM, WHOLE_STATE, Checkpoint
 from harness.checkpoint.diffing import trees
 from harness.checkpoint.diffing.notes import listed
 from harness.checkpoint.diffing.side import Side
@@ -140,6 +140,13 @@ def _optimizer_records(side: Side) -> dict[tuple[int, int], tuple[str, dict[str,
         outer.pop("ds_version", None)  # all files have been found to agree on it
         records_by_rank[rank] = (file.name, _rest_of(content["optimizer_state_dict"]) | outer)
     return records_by_rank
+
+
+def unknown_keys(checkpoint: Checkpoint) -> list[str]:
+    """What the optimizer of a native checkpoint has saved that is neither its state nor a record of DeepSpeed's."""
+    saved = [shard["optimizer_state_dict"] for _, shard in checkpoint.shards.values()]
+    saved = saved or [checkpoint.header["optimizer"]]
+    return list({str(key): None for own in saved for key in _rest_of(own) if key not in _SHARD_RECORDS})
 
 
 def _rest_of(saved: dict[str, Any]) -> dict[str, Any]:
