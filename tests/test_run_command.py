@@ -130,7 +130,8 @@ def test_bad_input_is_status_2_before_anything_runs(tmp_path, arguments, message
 def test_a_stack_that_cannot_be_imported_is_status_3(tmp_path):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken" / "torch.py").write_text("raise ImportError('libtorch is missing')")
-    command = finish(tmp_path, *RUN, write_scenario(tmp_path, "good", TINY), env={"PYTHONPATH": "broken"})
+    path = os.pathsep.join(["broken", str(Path(__file__).parent.parent)])
+    command = finish(tmp_path, *RUN, write_scenario(tmp_path, "good", TINY), env={"PYTHONPATH": path})
     assert command.status == 3
     assert "cannot be imported: ImportError: libtorch is missing" in command.output
     assert "Traceback" not in command.output

@@ -1,22 +1,18 @@
 """On a GPU `kernels: auto` means DeepSpeed's own kernels. Every scenario must hold with those on a CPU too."""
 
-import importlib.metadata
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from harness.report import text
-from harness.runner.verdicts import applicable
 from harness.scenario.cases import load_cases
-
-INSTALLED = importlib.metadata.version("deepspeed")
 
 
 def is_due(scenario):
-    """An `expect` may be for the portable kernels alone. What is to pass must pass on either."""
+    """Stock DeepSpeed has other defects with other kernels. With the fixes, a scenario must hold on either."""
     has_native_form = any(group.is_muon or group.type in ("Adam", "AdamW") for group in scenario.optimizer)
-    is_pinned = scenario.kernels == "portable" and applicable(scenario, INSTALLED)
+    is_pinned = scenario.kernels == "portable" and not scenario.fixes
     return has_native_form and not is_pinned
 
 

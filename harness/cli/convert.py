@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import time
 import warnings
@@ -48,7 +49,8 @@ def command(
     gc.enable()
     started, console = time.monotonic(), Console(stderr=True)
     columns = (TextColumn("{task.description:<9}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+    bars = Progress(*columns, console=console, transient=True)
+    with bars if console.is_terminal else contextlib.nullcontext():
         bar = bars.add_task("opening", total=None)
         logged = set()
 

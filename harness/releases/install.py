@@ -77,7 +77,9 @@ def _in_this_environment(release: str) -> Path | None:
 
 
 def _holds(folder: Path, release: str) -> bool:
-    return (folder / "deepspeed" / "__init__.py").is_file() and (folder / f"deepspeed-{release}.dist-info").is_dir()
+    """An older pip writes egg-info."""
+    records = [*folder.glob(f"deepspeed-{release}.dist-info"), *folder.glob(f"deepspeed-{release}-py*.egg-info")]
+    return (folder / "deepspeed" / "__init__.py").is_file() and bool(records)
 
 
 def _install(release: str, folder: Path) -> None:

@@ -51,7 +51,7 @@ def describe(expectation: Expectation) -> str:
     if expectation.error:
         parts.append(f"an error with {expectation.error!r}")
     if expectation.inside:
-        parts[-1] += f" inside {expectation.inside}"
+        parts[-1] += f" inside {' or '.join(expectation.inside)}"
     return f"expected {', and '.join(parts)}"
 
 
@@ -75,7 +75,7 @@ def _surprise(result: Result, expectations: list[Expectation]) -> str | None:
 def _is_the_crash(crash: Crash | None, expectation: Expectation) -> bool:
     if crash is None or str(expectation.error) not in str(crash):
         return False
-    return expectation.inside is None or expectation.inside in _FRAME.findall(crash.detail)
+    return not expectation.inside or not set(expectation.inside).isdisjoint(_FRAME.findall(crash.detail))
 
 
 def _matches(check: Check, expectation: Expectation) -> bool:

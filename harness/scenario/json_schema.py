@@ -19,7 +19,7 @@ _IMPORT_PATH = {"type": "string", "pattern": r"^[\w.-]+:[\w.]+$"}
 
 
 def json_schema() -> Schema:
-    root = Scenario.model_json_schema()
+    root = json.loads(json.dumps(Scenario.model_json_schema()), object_hook=_without_what_is_implied)
     sections, keys = root["$defs"], root["properties"]
     for section in (root, *sections.values()):
         # A matrix, or a raw config, may supply any key.
@@ -54,6 +54,11 @@ def json_schema() -> Schema:
             _replace(key, [{word: value for word, value in key.items() if word != "description"}, {"type": "null"}])
     root["anyOf"] = [{"required": ["optimizer", "phases"]}, {"required": ["matrix"]}]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root}
+
+
+def _without_what_is_implied(schema: Schema) -> Schema:
+    """Only some releases of pydantic spell it out."""
+    return {word: value for word, value in schema.items() if (word, value) != ("additionalProperties", True)}
 
 
 def json_schema_text() -> str:

@@ -241,8 +241,8 @@ class Expectation(_Section):
     """A state that must be among the differences."""
     error: Annotated[Text, Field(min_length=1)] | None = None
     """Text that the crash's message must contain."""
-    inside: Annotated[Text, Field(min_length=1)] | None = None
-    """A function that the crash must have come through, or that a rank must hang in."""
+    inside: Words = []
+    """A function that the crash must have come through, or that a rank must hang in; or several, of which one."""
     versions: Annotated[str, BeforeValidator(_version_range)] | None = None
     """The DeepSpeed releases that have the defect. On the others the case must pass."""
     unless: Annotated[str, _one_of("fix", *vocabulary.FIXES)] | None = None

@@ -3,6 +3,8 @@ model: {type: transformer, hidden: 18, layers: 1, heads: 6, kv_heads: 3, vocab: 
 optimizer:
   - {params: "layers.*_proj.weight", type: muon, lr: 0.02}
   - {type: adamw, lr: 1e-3}
+# The compiled CPU Adam cannot keep the replicas of uneven shards equal: see nightly/tp-replicas-drift.yaml.
+deepspeed: {optimizer: {params: {torch_adam: true}}}
 clip: 0.05
 phases:
   - {zero: 2, dp: 2, tp: 2, steps: 2}

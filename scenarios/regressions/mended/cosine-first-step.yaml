@@ -3,6 +3,7 @@ optimizer:
   - {params: matrices, type: adamw, lr: 1e-2}
   - {type: adamw, lr: 1e-3}
 scheduler: {type: WarmupCosineLR, warmup_num_steps: 2, total_num_steps: 8}
+kernels: portable  # stock FusedAdam has a defect of its own at ZeRO-0: fused-adam-steps
 phases:
   - {zero: 0, dp: 1, steps: 1}
 fixes: none

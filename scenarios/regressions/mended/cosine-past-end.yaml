@@ -1,6 +1,7 @@
 description: The cosine schedule stays at its floor once it has ended.
 optimizer: {type: adamw, lr: 1e-2}
 scheduler: {type: WarmupCosineLR, warmup_num_steps: 2, total_num_steps: 4}
+kernels: portable  # stock FusedAdam has a defect of its own at ZeRO-0: fused-adam-steps
 phases:
   - {zero: 0, dp: 1, steps: 5}
 fixes: none

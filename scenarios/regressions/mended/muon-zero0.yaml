@@ -2,6 +2,7 @@ description: Muon orthogonalises without ZeRO.
 optimizer:
   - {params: matrices, type: muon, lr: 0.02}
   - {type: adamw, lr: 1e-3}
+kernels: portable  # stock FusedAdam has a defect of its own at ZeRO-0: fused-adam-steps
 phases:
   - {zero: 0, dp: 1, steps: 1}
 fixes: none

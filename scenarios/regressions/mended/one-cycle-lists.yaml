@@ -3,6 +3,7 @@ optimizer:
   - {params: matrices, type: adamw, lr: 1e-2}
   - {type: adamw, lr: 1e-3}
 scheduler: {type: OneCycle, cycle_min_lr: [1e-3, 1e-4], cycle_max_lr: [1e-2, 1e-3], cycle_momentum: false}
+kernels: portable  # stock FusedAdam has a defect of its own at ZeRO-0: fused-adam-steps
 phases:
   - {zero: 0, dp: 1, steps: 2}
 fixes: none

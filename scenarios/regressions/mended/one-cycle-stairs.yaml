@@ -7,6 +7,7 @@ scheduler:
   cycle_first_step_size: 4
   cycle_first_stair_count: 2
   cycle_momentum: false
+kernels: portable  # stock FusedAdam has a defect of its own at ZeRO-0: fused-adam-steps
 phases:
   - {zero: 0, dp: 1, steps: 2}
 fixes: none

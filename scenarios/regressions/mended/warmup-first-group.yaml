@@ -3,6 +3,7 @@ optimizer:
   - {params: matrices, type: adamw, lr: 1e-2}
   - {type: adamw, lr: 1e-3}
 scheduler: {type: WarmupLR, warmup_num_steps: 4}
+kernels: portable  # stock FusedAdam has a defect of its own at ZeRO-0: fused-adam-steps
 phases:
   - {zero: 0, dp: 1, steps: 2}
 fixes: none

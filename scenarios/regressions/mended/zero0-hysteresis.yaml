@@ -1,5 +1,5 @@
 description: With a hysteresis of 2, one fp16 overflow without ZeRO leaves the loss scale alone.
-optimizer: {type: adamw, lr: 1e-3}
+optimizer: {type: sgd, lr: 1e-3}  # which the defect of zero0-dummy-step leaves as it is
 precision: fp16
 overflow: 1
 deepspeed: {fp16: {hysteresis: 2}}

@@ -10,6 +10,6 @@ matrix: {fixes: [none, all]}
 expect:
   reason: BF16_Optimizer leaves Adagrad's state on weights that it no longer holds, and saving looks them up.
   versions: ">=0.19.2"
-  error: "saving: KeyError"
-  inside: state_dict
+  error: KeyError
+  inside: [state_dict, _init_group]  # on torch 2.11 the first step already misses the state
   unless: adagrad-rebuild
