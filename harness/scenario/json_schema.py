@@ -19,7 +19,7 @@ _IMPORT_PATH = {"type": "string", "pattern": r"^[\w.-]+:[\w.]+$"}
 
 
 def json_schema() -> Schema:
-    root = json.loads(json.dumps(Scenario.model_json_schema()), object_hook=_without_what_is_implied)
+    root = json.loads(json.dumps(Scenario.model_json_schema()), object_hook=_in_one_spelling)
     sections, keys = root["$defs"], root["properties"]
     for section in (root, *sections.values()):
         # A matrix, or a raw config, may supply any key.
@@ -56,9 +56,13 @@ def json_schema() -> Schema:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root}
 
 
-def _without_what_is_implied(schema: Schema) -> Schema:
-    """Only some releases of pydantic spell it out."""
-    return {word: value for word, value in schema.items() if (word, value) != ("additionalProperties", True)}
+def _in_one_spelling(schema: Schema) -> Schema:
+    """Releases of pydantic differ in whether they spell out what is implied, and in writing 0 or 0.0."""
+    return {
+        word: int(value) if isinstance(value, float) and value.is_integer() else value
+        for word, value in schema.items()
+        if (word, value) != ("additionalProperties", True)
+    }
 
 
 def json_schema_text() -> str:
