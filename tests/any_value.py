@@ -86,7 +86,7 @@ def _other(value):
         return not value
     if isinstance(value, int):
         return value + 1
-    return value * (1 - 1e-9) + 1e-12 if isinstance(value, float) else "something else"
+    return (value * (1 - 1e-9) or 1e-12) if isinstance(value, float) else "something else"
 
 
 def plant(phase, rank):

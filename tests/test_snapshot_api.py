@@ -75,6 +75,19 @@ def test_a_snapshot_does_not_change_the_run(session, stage):
     harness.assert_same_state(alone_state, watched_state)
 
 
+def with_a_partition_left_in_its_group():
+    """As older releases leave Adagrad's, which then cannot be loaded."""
+    engine = initialize(config(3, ADAMW))
+    (group,) = engine.optimizer.optimizer.param_groups
+    group["params"].append(engine.optimizer.fp32_partitioned_groups_flat[0])
+    harness.snapshot(engine)
+    return len(group["params"])
+
+
+def test_a_snapshot_does_not_tidy_zero3s_groups(session):
+    assert on_ranks(session, with_a_partition_left_in_its_group, ranks=1) == 1
+
+
 def test_what_is_no_engine_is_refused():
     with pytest.raises(harness.RoundtripError, match="this is a Model"):
         harness.snapshot(Model())

@@ -81,8 +81,10 @@ def repeats_layout(scenario: Scenario, index: int) -> bool:
 
 def declared_settings(scenario: Scenario, index: int) -> dict[Key, Any]:
     """The settings that the phase's config gives an engine, keyed as in a snapshot."""
+    if scenario.precision != "fp16":  # an older release scales the loss in bf16 too, which does no harm
+        return {(OPTIMIZER, CLIP): scenario.clip}
     fp16 = _fp16_options(scenario, index)
-    is_dynamic = scenario.precision == "fp16" and not fp16["loss_scale"]
+    is_dynamic = not fp16["loss_scale"]
     scaler: dict[str, Any] = {"dynamic": is_dynamic}
     if is_dynamic:
         scaler |= {"scale_factor": 2.0, "dynamic_loss_scale": True, "use_grad_scaling": True}
@@ -93,8 +95,10 @@ def declared_settings(scenario: Scenario, index: int) -> dict[Key, Any]:
 
 def first_scaler(scenario: Scenario) -> dict[Key, Any]:
     """What the loss scaler holds before the first step."""
+    if scenario.precision != "fp16":
+        return {}
     fp16 = _fp16_options(scenario, 0)
-    scale = (fp16["loss_scale"] or 2 ** fp16["initial_scale_power"]) if scenario.precision == "fp16" else 1
+    scale = fp16["loss_scale"] or 2 ** fp16["initial_scale_power"]
     fields = {"cur_scale": scale, "cur_iter": 0, "last_overflow_iter": -1, "cur_hysteresis": fp16["hysteresis"]}
     return {(LOSS_SCALER, name): value for name, value in fields.items()}
 

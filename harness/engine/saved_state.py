@@ -78,15 +78,15 @@ def _state_names(states: Iterable[Any]) -> set[str]:
 
 
 def _state_dict(engine: Any) -> dict[Any, Any]:
-    # ZeRO-3 fills its groups for the call, and would leave them filled if that raised.
+    # ZeRO-3 fills its groups for the call and then empties them, which would hide a defect of how it had left them.
     groups = internals.inner_optimizer(engine).param_groups
-    members = [list(group["params"]) for group in groups]
+    members = [(group["params"], list(group["params"])) for group in groups]
     try:
         return engine.optimizer.state_dict()
-    except Exception:
-        for group, own in zip(groups, members, strict=True):
+    finally:
+        for group, (own, content) in zip(groups, members, strict=True):
+            own[:] = content
             group["params"] = own
-        raise
 
 
 def module_values(model: torch.nn.Module) -> dict[Key, Any]:

@@ -4,7 +4,7 @@ precision: fp16
 overflow: 1
 deepspeed: {fp16: {hysteresis: 2}}
 phases:
-  - {zero: 0, dp: 1, steps: 1}
+  - {zero: 0, dp: 1, steps: 1}  # an applied step would meet the defect of zero0-loss-scale
 fixes: none
 expect:
   reason: In fp16 at ZeRO-0, the first overflow halves the loss scale whatever `hysteresis` says.
