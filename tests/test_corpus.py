@@ -49,8 +49,8 @@ def test_no_expected_error_is_met_by_any_exception_of_a_class_or_by_any_timeout(
 def test_no_case_passes_with_a_note_that_undoes_its_point(session, name):
     cases = [case for case in CORPUS[name] if not applicable(case.scenario, INSTALLED)]
     session.prepare(cases)
-    # The skipped step is what that scenario is about.
-    due = ["every step of phase 0 overflowed and was skipped"] if name == "zero0-hysteresis" else []
+    # The skipped step is what these two are about.
+    due = ["every step of phase 0 overflowed and was skipped"] if name in ("zero0-hysteresis", "muon-overflow") else []
     for result in map(session.run, cases):
         assert (result.verdict, result.warnings, result.not_compared) == ("passed", due, [])
 

@@ -5,7 +5,7 @@ optimizer:
 scheduler: {type: WarmupCosineLR, warmup_num_steps: 2, total_num_steps: 8}
 kernels: portable  # stock FusedAdam has a defect of its own at ZeRO-0: fused-adam-steps
 phases:
-  - {zero: 0, dp: 1, steps: 1}
+  - {zero: 0, dp: 1, steps: 4}
 fixes: none
 expect:
   reason: WarmupCosineLR runs the first step of every group but the first at its full rate.

@@ -6,7 +6,7 @@ precision: fp16
 overflow: 1
 deepspeed: {zero_optimization: {reduce_scatter: false}}
 phases:
-  - {zero: 2, dp: 1, steps: 1}
+  - {zero: 2, dp: 1, steps: 1}  # an applied step would meet the defect of muon-scaled-momentum
 fixes: none
 expect:
   reason: One fp16 overflow leaves NaN in Muon's momentum for good.

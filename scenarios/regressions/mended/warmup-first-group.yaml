@@ -5,7 +5,7 @@ optimizer:
 scheduler: {type: WarmupLR, warmup_num_steps: 4}
 kernels: portable  # stock FusedAdam has a defect of its own at ZeRO-0: fused-adam-steps
 phases:
-  - {zero: 0, dp: 1, steps: 2}
+  - {zero: 0, dp: 1, steps: 4}
 fixes: none
 expect:
   reason: WarmupLR without a peak gives every group the first one's.
