@@ -184,13 +184,10 @@ def _note_resolution(resolution: Resolution, step: ReferenceStep) -> None:
             resolution.gradients[index] = min(resolution.gradients.get(index, scale.bound), scale.bound)
         for name in members:
             weight = expected.predictions[name, names.MASTER]
-            if (name, "step_length") in expected.statistics and (
-                name,
-                "newton_schulz_input",
-            ) not in expected.intermediates:
+            is_measured = (name, "step_length") in expected.statistics
+            if is_measured and (name, "newton_schulz_input") not in expected.intermediates:
                 resolution.unrecorded.add(name)
             if not resolution.shows_step.get(index) and (change := (weight.value - weight.origin).abs()).any():
-                is_measured = (name, "step_length") in expected.statistics
                 resolution.shows_step[index] = is_measured or bool((change > weight.bound).any())
 
 
