@@ -4,7 +4,7 @@ The public surface is what this module, `harness.fixes` and `harness.strategies`
 Importing it does not import torch.
 """
 
-from harness.api import assert_same_state, convert, diff, run, snapshot
+from harness.api import assert_same_state, convert, diff, run, snapshot, verify
 from harness.errors import CheckpointError, HarnessError, InputError, RoundtripError, ScenarioError, StateMismatch
 
 __all__ = [
@@ -19,4 +19,5 @@ __all__ = [
     "diff",
     "run",
     "snapshot",
+    "verify",
 ]

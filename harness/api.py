@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,31 @@ def run(
     if report.interrupted:
         raise KeyboardInterrupt
     return report
+
+
+def verify(
+    command: str | Sequence[str | os.PathLike[str]],
+    *,
+    resume: str | Sequence[str | os.PathLike[str]] | None = None,
+    at: int = 1,
+    steps: int = 3,
+    fixes: str | Iterable[str] = "none",
+    give_up: int = 1000,
+    timeout: float = 600.0,
+    work: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Says whether a training script resumes correctly. The arguments are those of `roundtrip verify`.
+
+    A command is a list of words, or one string that is split as a shell would. A bad resume raises nothing: look at
+    the report's `passed`, and at its one result.
+    """
+    from harness.commands.verify import verification
+    from harness.commands.verify.request import Request, words_of
+    from harness.scenario.schema import requested_fixes
+
+    resume_words, folder = None if resume is None else words_of(resume), None if work is None else Path(work)
+    request = Request(words_of(command), resume_words, at, steps, requested_fixes(fixes), give_up, timeout, folder)
+    return verification.verify(request)
 
 
 def convert(

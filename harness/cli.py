@@ -19,6 +19,7 @@ from harness.errors import HarnessError, InputError
 from harness.report.text import printable
 
 _COMMANDS = {
+    "verify": "harness.commands.verify.command",
     "run": "harness.commands.run",
     "validate": "harness.commands.validate",
     "check": "harness.commands.check.command",

@@ -166,6 +166,7 @@ class Result:
     replay: str | None = None
     not_compared: list[str] = field(default_factory=list)  # state that no check could read, with the reason
     axes: list[dict[str, int]] = field(default_factory=list)  # the fields of each phase's Layout
+    command: list[str] = field(default_factory=list)  # of a script that `verify` ran
 
     @property
     def failed_checks(self) -> list[Check]:

@@ -8,9 +8,8 @@ import click
 
 from harness.commands import options
 from harness.launch.launcher import Launcher
-from harness.report.files import append_text, write_json, write_text
+from harness.report.files import write_report
 from harness.report.terminal import Terminal
-from harness.results import Report
 from harness.runner.session import Session
 from harness.runner.sharding import SuitePart
 from harness.runner.suite import gather_cases, run_cases
@@ -58,20 +57,7 @@ def command(
         try:
             terminal.summary(report)
         finally:  # a closed pipe must not cost the files
-            _write_files(report, json_file, html_file, summary_file)
+            write_report(report, json_file, html_file, summary_file)
         return report.exit_status
 
     return take_part(device, work, run_suite) if is_under_torchrun() else run_suite()
-
-
-def _write_files(report: Report, json_file: Path | None, html_file: Path | None, summary_file: Path | None) -> None:
-    if json_file:
-        write_json(json_file, report.to_json())
-    if html_file:
-        from harness.report import html
-
-        write_text(html_file, html.render(report))
-    if summary_file:
-        from harness.report import markdown
-
-        append_text(summary_file, markdown.render(report) + "\n")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError, InputError
-from harness.results import json_safe
+from harness.results import Report, json_safe
 
 
 def check_writable(path: Path) -> None:
@@ -61,3 +61,16 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def _is_written_in_place(path: Path) -> bool:
     return path.is_symlink() or (path.exists() and not path.is_file())  # such as /dev/stdout
+
+
+def write_report(report: Report, json_file: Path | None, html_file: Path | None, summary_file: Path | None) -> None:
+    if json_file:
+        write_json(json_file, report.to_json())
+    if html_file:
+        from harness.report import html
+
+        write_text(html_file, html.render(report))
+    if summary_file:
+        from harness.report import markdown
+
+        append_text(summary_file, markdown.render(report) + "\n")

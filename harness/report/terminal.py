@@ -55,16 +55,22 @@ class Terminal(Listener):
 
     def stage(self, case: Case | None, stage: str) -> None:
         if case:
-            self._progress.advance(case.name, stage)
+            self.advance(case.name, stage)
             return
         self._progress.prepare(stage)
         if stage.startswith("compiling") and not self._is_screen:
             self.say(stage, "dim")
 
+    def advance(self, name: str, stage: str) -> None:
+        self._progress.advance(name, stage)
+
     def finished(self, case: Case, result: Result) -> None:
+        self.show(result)
+
+    def show(self, result: Result) -> None:
         with self._lock:
             self.done += 1
-            self._progress.finish(case.name)
+            self._progress.finish(result.name)
             line = Text.assemble((f"{result.verdict:<8}", _STYLES[result.verdict]), text.one_line(result.name))
             self.console.print(line.append(f"  {result.seconds:.1f}s", "dim"), soft_wrap=True)
             if headline := text.headline(result):

@@ -10,10 +10,14 @@ from harness.results import Check, Report, Result
 
 _DIFFERENCES_SHOWN = 4
 _TRACEBACK_LINES = 12
+_BLAME_IN_A_SCRIPT = {
+    "restore": "the state before the first resumed step is not the state that the uninterrupted run went on with",
+    "continue": "a resumed step, or the save after it, is not the uninterrupted run's",
+}
 
 
-def blame(check: Check) -> str:
-    return KINDS[check.name].blame
+def blame(check: Check, result: Result) -> str:
+    return _BLAME_IN_A_SCRIPT[check.name] if result.command else KINDS[check.name].blame
 
 
 class Quoted(str):
@@ -64,7 +68,8 @@ def _last_frames(traceback: list[str]) -> list[str]:
 
 
 def check_lines(check: Check, result: Result, shown: int) -> list[str]:
-    place = f"{check.name} failed in phase {check.phase} ({result.layouts[check.phase]})"
+    run = "the resumed run" if result.command else f"phase {check.phase}"
+    place = f"{check.name} failed in {run} ({result.layouts[check.phase]})"
     if not check.differences:
         return [f"{place}: nothing was compared"]
     if check.failed_steps:
@@ -73,7 +78,7 @@ def check_lines(check: Check, result: Result, shown: int) -> list[str]:
         place += f" and {later} later {plural(later, 'step')}"
     lines = [place]
     if shown > 1:
-        lines.append(f"  {blame(check)}")
+        lines.append(f"  {blame(check, result)}")
     lines += [f"  - {difference}" for difference in check.differences[:shown]]
     if more := len(check.differences[shown:]):
         lines.append(f"  - and {more} more {plural(more, 'state')}")

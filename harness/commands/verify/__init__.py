@@ -1,0 +1,1 @@
+"""`roundtrip verify`: says whether an unmodified training script resumes correctly."""

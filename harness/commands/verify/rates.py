@@ -1,0 +1,89 @@
+"""Compares each step's learning rates, and says why they part."""
+
+from __future__ import annotations
+
+import math
+
+from harness.commands.verify.recording import Parting, Recording, on_ranks
+from harness.drivers.script.journal import Update
+from harness.results import Difference
+from harness.state import names
+
+# A schedule that counts in other units, as 6 of 20 and 9 of 30, rounds otherwise in a double's last digits.
+_ROUNDING = 1e-12
+
+
+def first_parting(first: Recording, resumed: Recording) -> Parting | None:
+    updates = min(len(first.ranks[0].compared), len(resumed.ranks[0].compared))
+    return next(filter(None, (compare(first, resumed, position) for position in range(updates))), None)
+
+
+def compare(first: Recording, resumed: Recording, position: int) -> Parting | None:
+    """Of the compared update at `position`. At another layout, rank 0 says what is due."""
+    pairs = [
+        (first.ranks[rank if first.layout == resumed.layout else 0].compared[position], own.compared[position])
+        for rank, own in enumerate(resumed.ranks)
+    ]
+    ranks = [rank for rank, (due, got) in enumerate(pairs) if not _are_equal(due.rates, got.rates)]
+    if not ranks:
+        return None
+    due, got = pairs[ranks[0]]
+    where = f"step {due.step}{on_ranks(ranks, len(pairs))}"
+    if len(due.rates) != len(got.rates):
+        difference = Difference(names.OPTIMIZER, "lr", expected=due.rates, actual=got.rates, ranks=ranks)
+        return Parting(due.step, f"in {where}, another optimizer stepped than in the uninterrupted run", [difference])
+    differences = [
+        Difference(names.group_name(group), "lr", expected=one, actual=other, ranks=ranks)
+        for group, (one, other) in enumerate(zip(due.rates, got.rates, strict=True))
+        if not _are_equal([one], [other])
+    ]
+    values = _shown(differences[0].actual, differences[0].expected)
+    return Parting(due.step, f"in {where}, {_cause(first, resumed, got, values)}", differences, is_about_rates=True)
+
+
+def ticking_otherwise(first: Recording, resumed: Recording) -> dict[str, tuple[int, int]]:
+    """The schedulers that tick another number of times a step in the resumed run, with both numbers."""
+    before, after = _ticks(first), _ticks(resumed)
+    return {
+        name: (before[name], after[name]) for name in before if name in after and 0 < before[name] != after[name] > 0
+    }
+
+
+def _ticks(run: Recording) -> dict[str, int]:
+    by_step = {update.step: update.state or {} for update in run.ranks[0].compared}
+    one, other = (by_step.get(run.saved_step + step, {}) for step in (1, 2))
+    return {
+        name: other[name]["last_epoch"] - fields["last_epoch"]
+        for name, fields in one.items()
+        if name.startswith(names.SCHEDULER[:-1]) and "last_epoch" in fields and name in other
+    }
+
+
+def _cause(first: Recording, resumed: Recording, got: Update, values: str) -> str:
+    if ticks := list(ticking_otherwise(first, resumed).values()):
+        cause = f"the rate is {values}: the scheduler ticks {_times(ticks[0][1])} a step, and did {_times(ticks[0][0])}"
+        if ticks[0] == (len(first.ranks), len(resumed.ranks)):
+            cause += " at the save. A scheduler that is passed to accelerator.prepare ticks once for each process"
+        return cause
+    steps = [update.step for update in first.ranks[0].updates if _are_equal(update.rates, got.rates)]
+    known = {
+        got.step - first.saved_step: "the scheduler was not restored",
+        got.step - 1: "the schedule is a step behind, as when the save comes before scheduler.step()",
+        got.step + 1: "the schedule is a step ahead",
+    }
+    if step := next((step for step in known if step in steps), None):
+        return f"the rate is that of step {step} ({values}): {known[step]}"
+    return f"the rate is {values}: the schedule does not go on as it would have"
+
+
+def _are_equal(due: list[float], got: list[float]) -> bool:
+    return len(due) == len(got) and all(math.isclose(*pair, rel_tol=_ROUNDING) for pair in zip(due, got, strict=True))
+
+
+def _shown(got: float, due: float) -> str:
+    digits = next((digits for digits in (3, 6) if f"{got:.{digits}g}" != f"{due:.{digits}g}"), 15)
+    return f"{got:.{digits}g}, where {due:.{digits}g} was due"
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count} times"

@@ -1,0 +1,101 @@
+"""Short stand-ins for a batch, a random generator or a state, by which two runs can be compared."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+import xxhash
+
+from harness.drivers.script.journal import Digests
+from harness.state import names
+from harness.state.large import digest_of
+from harness.state.pieces import Piece
+from harness.state.values import Unreadable, leaves
+
+_MOST_SAMPLES = 4096  # a first dimension that is longer counts tokens or nodes
+_FINGERPRINT_ELEMENTS = 64
+_DEEPEST_INPUT = 6
+
+
+def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a model's arguments or in its result, each with its place."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif depth < _DEEPEST_INPUT:
+        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
+            value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        if isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from tensors_in(item, f"{path}.{key}", depth + 1)
+
+
+def of_inputs(inputs: dict[str, torch.Tensor]) -> str:
+    return _hashed(repr([(path, _of_tensor(inputs[path])) for path in sorted(inputs)]).encode())
+
+
+def of_samples(inputs: dict[str, torch.Tensor]) -> tuple[list[str], list[int]]:
+    """A digest for each row of the input that best stands for the samples, and the shape of a row."""
+    batched = {path: tensor for path, tensor in inputs.items() if not tensor.is_nested and tensor.ndim}
+    chosen = next((path for path in batched if path.endswith("input_ids")), next(iter(batched), None))
+    if chosen is None or len(batched[chosen]) > _MOST_SAMPLES:
+        return [], []
+    rows = batched[chosen].detach().to_dense().cpu()
+    return [_of_tensor(row) for row in rows], list(rows.shape[1:])
+
+
+def of_generators() -> dict[str, str]:
+    """By the name that a message gives each."""
+    states = {
+        "CPU generator": of_cpu_generator(),
+        "Python generator": _hashed(repr(random.getstate()).encode()),
+        "NumPy generator": _hashed(pickle.dumps(numpy.random.get_state(legacy=False))),
+    }
+    if torch.cuda.is_initialized():
+        states["CUDA generator"] = _hashed(torch.cuda.get_rng_state().numpy().tobytes())
+    return states
+
+
+def of_cpu_generator() -> str:
+    return _hashed(torch.get_rng_state().numpy().tobytes())
+
+
+def of_state(pieces: Iterable[Piece]) -> Digests:
+    digests: Digests = {}
+    for (name, state), value, _, _ in pieces:
+        if isinstance(value, torch.Tensor):
+            is_number = value.ndim == 0 and not value.is_complex()
+            value = value.item() if is_number else {"elements": value.numel(), "digest": _of_tensor(value)}
+        digests.setdefault(name, {})[state] = value
+    return digests
+
+
+def unreadable(pieces: Iterable[Piece]) -> list[str]:
+    return [
+        f"{' '.join(piece.key)}: {leaf} cannot be read"
+        for piece in pieces
+        for leaf in leaves(piece.value)
+        if isinstance(leaf, Unreadable)
+    ]
+
+
+def fingerprint(pieces: Iterable[Piece]) -> str:
+    """Cheap enough for every step. It only serves to say which step's weights a resume began with."""
+    masters = [piece.value for piece in pieces if piece.key[1] == names.MASTER]
+    ends = [own[:_FINGERPRINT_ELEMENTS] for own in masters] + [own[-_FINGERPRINT_ELEMENTS:] for own in masters]
+    return _of_tensor(torch.cat([end.cpu() for end in ends])) if ends else ""
+
+
+def _of_tensor(tensor: torch.Tensor) -> str:
+    dense = tensor.detach().values() if tensor.is_nested else tensor.detach().to_dense()
+    digest = digest_of(dense)
+    return _hashed(f"{digest.shape}{digest.content}".encode())
+
+
+def _hashed(content: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(content)

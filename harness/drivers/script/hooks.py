@@ -1,0 +1,137 @@
+"""Tells the watcher what the script does, by wrapping torch and DeepSpeed. Each wrapper passes its call on as it is."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from harness.drivers.script.watcher import Watcher
+
+
+def watch_torch(folder: Path) -> Watcher:
+    watcher = Watcher(folder)
+    schedulers = torch.optim.lr_scheduler
+    # Some of torch's schedulers do not call their base class's `__init__`.
+    kinds = [torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, schedulers.LRScheduler]
+    for kind in (*kinds, schedulers.SequentialLR, schedulers.ChainedScheduler, schedulers.ReduceLROnPlateau):
+        _after(kind, "__init__", watcher.census.add)
+    _after(torch.nn.Module, "__setstate__", watcher.census.add)  # as `deepcopy` makes an EMA's model
+    _after(torch.optim.Optimizer, "__setstate__", watcher.census.add)
+    _after(torch.optim.Optimizer, "__init__", lambda _: watcher.offer_stacks())
+    _after(torch, "set_rng_state", lambda _: watcher.generator_was_set())
+    _watch_forward(watcher)
+    _watch_backward(watcher)
+    _watch_optimizers(watcher)
+    _watch_reads(watcher)
+    return watcher
+
+
+def _after(holder: Any, name: str, tell: Callable[[Any], None]) -> None:
+    """Calls `tell` with the first argument, once the function has returned."""
+    upstream = getattr(holder, name)
+
+    @functools.wraps(upstream)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        result = upstream(*arguments, **keywords)
+        if not torch.compiler.is_compiling():
+            tell(arguments[0] if arguments else None)
+        return result
+
+    setattr(holder, name, wrapped)
+
+
+def _watch_forward(watcher: Watcher) -> None:
+    upstream = torch.nn.Module.__call__
+    is_inside = False
+
+    @functools.wraps(upstream)
+    def call(module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        nonlocal is_inside
+        if torch.compiler.is_compiling() or is_inside or threading.current_thread() is not threading.main_thread():
+            return upstream(module, *arguments, **keywords)
+        forward = watcher.forward_begins(module, [arguments, keywords]) if torch.is_grad_enabled() else None
+        # Only the outermost call is of interest. The layers, and `torch.compile`, get torch's own code.
+        is_inside, is_on_top = True, torch.nn.Module.__call__ is call
+        if is_on_top:
+            torch.nn.Module.__call__ = upstream  # type: ignore[method-assign]
+        try:
+            result = upstream(module, *arguments, **keywords)
+        finally:
+            is_inside = False
+            if is_on_top:
+                torch.nn.Module.__call__ = call  # type: ignore[method-assign]
+        if forward is not None:
+            watcher.forward_ends(forward, result)
+        return result
+
+    torch.nn.Module.__call__ = call  # type: ignore[method-assign]
+
+
+def _watch_backward(watcher: Watcher) -> None:
+    upstream = torch.autograd.backward
+
+    @functools.wraps(upstream)
+    def backward(tensors: Any, *arguments: Any, **keywords: Any) -> None:
+        if torch.compiler.is_compiling() or watcher.is_in_backward:
+            return upstream(tensors, *arguments, **keywords)
+        watcher.backward_begins(tensors)
+        watcher.is_in_backward = True
+        try:
+            upstream(tensors, *arguments, **keywords)
+        finally:
+            watcher.is_in_backward = False
+        return watcher.backward_ends()
+
+    torch.autograd.backward = backward
+
+
+def _watch_optimizers(watcher: Watcher) -> None:
+    # The public `torch.compiler.disable` would import the compiler into every process, the launcher's too.
+    @torch._disable_dynamo
+    def before(optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        has_closure = any(map(callable, (*arguments[1:], *keywords.values())))
+        watcher.update_begins(optimizer, has_closure)
+
+    @torch._disable_dynamo
+    def after(*_: Any) -> None:
+        watcher.update_ends()
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+
+
+def _watch_reads(watcher: Watcher) -> None:
+    saved = {str(Path(watcher.plan.out, name)) for name in watcher.plan.saved_files}
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | os.PathLike):
+            is_for_reading = not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            if is_for_reading and os.path.realpath(arguments[0]) in saved:
+                watcher.save_was_read()
+
+    if saved:
+        sys.addaudithook(audit)
+
+
+def watch_deepspeed(watcher: Watcher, deepspeed: Any) -> None:
+    watcher.apply_fixes()
+    engine_class = deepspeed.DeepSpeedEngine
+    upstream = engine_class._take_model_step
+
+    @functools.wraps(upstream)
+    def take_model_step(engine: Any, *arguments: Any, **keywords: Any) -> Any:
+        watcher.update_begins(engine.optimizer, False)
+        result = upstream(engine, *arguments, **keywords)
+        watcher.update_ends()
+        return result
+
+    engine_class._take_model_step = take_model_step
+    _after(engine_class, "__init__", watcher.census.add_engine)

@@ -1,0 +1,137 @@
+"""What `roundtrip verify` asks of the script's ranks, and what each writes down in answer. Needs no torch."""
+
+from __future__ import annotations
+
+import json
+import signal
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+FOLDER_VARIABLE = "ROUNDTRIP_WATCH"
+SITE = Path(__file__).parent / "site"
+UNWATCHED = "unwatched.txt"  # why some process could not load the hooks
+SAVE_NOTICE = "save"  # the step after which a rank has noticed a save
+COPIED = "copied"  # the save has been copied, and the ranks may go on
+START = "start"  # the moment of the whole state: at the save, or before the first resumed step
+SIDE_MODEL = ": "  # between the name of a model other than the first and the name of its parameter
+# A signal that no training stack uses. It makes a rank write down its stack.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+Digests = dict[str, dict[str, Any]]  # by owner and state: a plain value, or a tensor's `elements` and `digest`
+
+
+@dataclass
+class Plan:
+    out: str
+    steps: int
+    fixes: list[str]
+    at: int = 1  # the first step whose save counts
+    saved_step: int | None = None  # in a resumed run
+    saved_files: list[str] = field(default_factory=list)
+
+    def write(self, folder: Path) -> None:
+        (folder / "plan.json").write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, folder: Path) -> Plan:
+        return cls(**json.loads((folder / "plan.json").read_text()))
+
+
+@dataclass
+class Joined:
+    """The rank is about to make its first update."""
+
+    rank: int
+    ranks: int
+    engine: str
+    layout: str
+    device: str
+    versions: dict[str, str]
+    fixes: list[str]
+
+
+@dataclass
+class Start:
+    """The rank's state as it begins the step after `step`."""
+
+    step: int
+    state: Digests
+    left_out: list[str]
+    has_read_the_save: bool
+    set_generators: list[str]  # the states that the script has given torch's CPU generator
+
+
+@dataclass
+class Update:
+    """One call of one optimizer, with all that led to it. A step has one for each optimizer."""
+
+    step: int
+    weights: str  # a fingerprint, from before the update
+    rates: list[float]
+    generators_before: dict[str, str]
+    generators_after: dict[str, str] = field(default_factory=dict)
+    inputs: list[str] = field(default_factory=list)  # a digest for each call of a model
+    samples: list[str] = field(default_factory=list)  # a digest for each row of each call's first input
+    sample_shapes: list[list[int]] = field(default_factory=list)
+    is_training: bool = True
+    losses: list[float] = field(default_factory=list)
+    state: Digests | None = None  # after the update, in the steps that are compared
+
+
+@dataclass
+class Paused:
+    """The rank waits until the save has been copied."""
+
+    saved_files: list[str]
+
+
+@dataclass
+class Finished:
+    """The rank has taken all the steps that were asked for, and waits to be ended."""
+
+
+@dataclass
+class Problem:
+    """The hooks cannot do their work."""
+
+    message: str
+    detail: str = ""
+
+
+Event = Joined | Start | Update | Paused | Finished | Problem
+_EVENTS = {kind.__name__: kind for kind in (Joined, Start, Update, Paused, Finished, Problem)}
+
+
+def append(folder: Path, pid: int, event: Event) -> None:
+    with (folder / f"journal-{pid}.jsonl").open("a") as file:
+        file.write(json.dumps([type(event).__name__, vars(event)]) + "\n")
+
+
+@dataclass
+class Journal:
+    """All that one process has written so far."""
+
+    path: Path
+    joined: Joined | None = None
+    start: Start | None = None
+    updates: list[Update] = field(default_factory=list)
+    paused: Paused | None = None
+    finished: Finished | None = None
+    problem: Problem | None = None
+    position: int = 0
+
+    def read_on(self) -> bool:
+        """Whether there was anything new."""
+        with self.path.open("rb") as file:
+            file.seek(self.position)
+            lines = [line for line in file if line.endswith(b"\n")]
+        for line in lines:
+            self.position += len(line)
+            kind, fields = json.loads(line)
+            event = _EVENTS[kind](**fields)
+            if isinstance(event, Update):
+                self.updates.append(event)
+            else:
+                setattr(self, kind.lower(), event)
+        return bool(lines)

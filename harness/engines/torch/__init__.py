@@ -1,0 +1,1 @@
+"""Plain PyTorch, in one process or under DDP."""

@@ -1,0 +1,117 @@
+"""Lists the pieces of state that plain modules, optimizers and schedulers hold. Read-only, with no communication."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from harness.engines.deepspeed.internals import persistent_buffers
+from harness.engines.deepspeed.saved_state import module_values
+from harness.errors import HarnessError
+from harness.state import names
+from harness.state.names import Key
+from harness.state.pieces import Piece
+from harness.state.snapshot import Region, group_options
+from harness.state.values import Unreadable, parts_of, plain
+
+# It counts the calls in this process, and a scheduler that is rebuilt at the right `last_epoch` has made one.
+_CALLS_OF_A_SCHEDULER = "_step_count"
+
+
+class TorchCapture:
+    """The pieces are views of the live tensors: write them down or copy them before the next step.
+
+    `models` are by the prefix that their parameters' names get. A parameter that an optimizer holds is its own master.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        models: dict[str, torch.nn.Module],
+        optimizers: Sequence[torch.optim.Optimizer],
+        schedulers: Sequence[Any] = (),
+        scalers: Sequence[Any] = (),
+    ) -> None:
+        self.rank, self.models, self.optimizers = rank, models, optimizers
+        self.schedulers, self.scalers = schedulers, scalers
+        self.names: dict[torch.Tensor, str] = {}
+        for prefix, model in models.items():
+            for name, parameter in model.named_parameters():
+                self.names.setdefault(parameter, prefix + name)
+        self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        for index, group in enumerate(self.groups):
+            for position, parameter in enumerate(group["params"]):
+                self.names.setdefault(parameter, f"parameter {position} of group {index}")
+        for tensor, name in self.names.items():
+            if type(tensor).__name__ == "DTensor" or hasattr(tensor, "_fsdp_flattened"):
+                raise HarnessError(f"{name} is sharded by FSDP or as a DTensor, and such state cannot be captured")
+        self._own_parts = set(map(id, [*models.values(), *optimizers, *self.names]))
+
+    def state(self) -> list[Piece]:
+        pieces = [Piece(key, value, Region(self.rank)) for key, value in self._plain_values()]
+        group_of = {parameter: index for index, group in enumerate(self.groups) for parameter in group["params"]}
+        for parameter, name in self.names.items():
+            if parameter in group_of:
+                pieces.append(self._piece((name, names.MASTER), parameter))
+                pieces.append(Piece((name, names.GROUP), group_of[parameter], Region(self.rank)))
+            else:
+                pieces.append(self._piece((name, names.FROZEN), parameter))
+        pieces += self._optimizer_states()
+        for prefix, model in self.models.items():
+            for name, buffer in persistent_buffers(model).items():
+                pieces.append(self._piece((prefix + name, names.BUFFER), buffer))
+        return pieces
+
+    def _optimizer_states(self) -> Iterator[Piece]:
+        taken = Counter((name, state) for name in self.names.values() for state in names.OWN_STATES)
+        for optimizer in self.optimizers:
+            for parameter, states in optimizer.state.items():
+                if not isinstance(parameter, torch.Tensor) or parameter not in self.names:
+                    continue
+                for key, value in states.items():
+                    for state, part in parts_of(str(key), value, self._own_parts):
+                        # Two optimizers may hold one parameter, and call their states alike.
+                        taken[self.names[parameter], state] += 1
+                        own_key = self.names[parameter], _numbered(state, taken[self.names[parameter], state])
+                        if isinstance(part, torch.Tensor) and part.shape == parameter.shape:
+                            yield self._piece(own_key, part)
+                        elif part is not None:
+                            yield Piece(own_key, part, Region(self.rank))
+
+    def _plain_values(self) -> Iterator[tuple[Key, Any]]:
+        for index, group in enumerate(self.groups):
+            yield from group_options(index, group).items()
+        for prefix, model in self.models.items():
+            for (name, state), value in module_values(model).items():
+                yield (name.replace(" of ", f" of {prefix}", 1), state), value
+        for kind, owners in (
+            (names.OPTIMIZER, self.optimizers),
+            (names.SCHEDULER, self.schedulers),
+            (names.LOSS_SCALER, self.scalers),
+        ):
+            for number, owner in enumerate(owners, 1):
+                for field, value in _saved_fields(owner).items():
+                    yield (f"{_numbered(kind[:-1], number)}>", field), plain(value, self._own_parts)
+
+    def _piece(self, key: Key, tensor: torch.Tensor) -> Piece:
+        dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        return Piece(key, dense.reshape(-1), Region(self.rank, 0, dense.numel()), tuple(dense.shape))
+
+
+def _saved_fields(owner: Any) -> dict[str, Any]:
+    """What its `state_dict()` holds that is not read from the live objects."""
+    try:
+        saved = owner.state_dict()
+    except Exception as error:  # ZeroRedundancyOptimizer, for one, must be consolidated first
+        return {"state_dict()": Unreadable(f"<a call that raises {type(error).__name__}>")}
+    if not isinstance(owner, torch.optim.Optimizer):
+        return {str(field): value for field, value in saved.items() if field != _CALLS_OF_A_SCHEDULER}
+    fields = {str(field): value for field, value in saved.items() if field not in ("state", "param_groups")}
+    return fields | {f"state[{key!r}]": own for key, own in owner.state.items() if not torch.is_tensor(key)}
+
+
+def _numbered(name: str, number: int) -> str:
+    return name if number == 1 else f"{name} {number}"

@@ -1,0 +1,214 @@
+"""The verdict on recorded runs: a save after step 3, and steps 4 to 6 taken twice."""
+
+import copy
+
+import pytest
+import torch
+
+from harness.commands.verify.judgement import judge
+from harness.commands.verify.recording import RankRecording, Recording
+from harness.drivers.script import digests
+from harness.drivers.script.journal import START, Joined, Start, Update
+from harness.engines.torch.capture import TorchCapture
+from harness.report import html, text
+from harness.results import Report, Result
+from harness.state.records import RecordWriter
+
+CPU, PYTHON = "CPU generator", "Python generator"
+
+
+def model_and_optimizer():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.randn(5, 3)).square().sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def update(step, rank, ranks):
+    samples = [f"sample {6 * step + own}" for own in range(rank, 6, ranks)]
+    return Update(
+        step,
+        weights=f"before {step}",
+        rates=[1 - step / 20],
+        generators_before={CPU: f"{rank} {step - 1}", PYTHON: "unused"},
+        generators_after={CPU: f"{rank} {step}", PYTHON: "unused"},
+        inputs=[" ".join(samples)],
+        samples=samples,
+        sample_shapes=[[3]],
+        losses=[1 / step],
+        state={"w": {"fp32": {"elements": 4, "digest": str(step)}}, "<scheduler>": {"last_epoch": step}},
+    )
+
+
+def record(folder, first_step, ranks=2, change=lambda rank, model, optimizer: None):
+    folder.mkdir()
+    recording = Recording(folder, [])
+    for rank in range(ranks):
+        model, optimizer = model_and_optimizer()
+        with torch.no_grad():
+            change(rank, model, optimizer)
+        state = TorchCapture(rank, {"": model}, [optimizer]).state()
+        RecordWriter(folder, rank).finish(START, state)
+        joined = Joined(rank, ranks, "PyTorch", f"PyTorch DP{ranks}", "cpu", {}, [])
+        updates = [update(step, rank, ranks) for step in range(first_step, 7)]
+        recording.ranks.append(RankRecording(joined, Start(3, digests.of_state(state), [], True, []), updates))
+    return recording
+
+
+@pytest.fixture
+def first(tmp_path):
+    return record(tmp_path / "first", 1)
+
+
+@pytest.fixture
+def resumed(tmp_path):
+    return record(tmp_path / "resumed", 4)
+
+
+def verdict(first, resumed, again=None):
+    result = Result("train.py", layouts=[first.layout, resumed.layout], command=["python", "train.py"])
+    judge(result, first, resumed, lambda: again or copy.deepcopy(resumed))
+    return result
+
+
+def saved_again(run, content):
+    (run.folder / "out").mkdir()
+    torch.save(content, run.folder / "out" / "last.pt")
+    run.later_files = ["last.pt"]
+
+
+def test_equal_runs_pass_and_what_no_second_save_showed_is_said(first, resumed):
+    result = verdict(first, resumed)
+    assert (result.verdict, result.warnings) == ("passed", [])
+    assert "only a second save shows that" in result.not_compared[0]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_one_element_on_one_rank_fails_the_restore(first, tmp_path, ranks):
+    def change(rank, model, optimizer):
+        if rank == 1:
+            optimizer.state[model[0].weight]["exp_avg"][2, 1] += 1
+
+    result = verdict(first, record(tmp_path / "resumed", 4, ranks, change))
+    (found,) = result.checks[0].differences
+    assert (result.verdict, found.param, found.state) == ("failed", "0.weight", "exp_avg")
+    assert 1 in found.ranks
+    assert found.index == [2, 1]
+    assert "the optimizer's state of 1 of the 4 parameters" in result.reason
+
+
+def test_a_rank_may_resume_with_rank_0s_statistics_but_with_no_others(tmp_path):
+    first = record(tmp_path / "first", 1, change=lambda rank, model, _: model[1].running_mean.add_(rank))
+    borrowed = verdict(first, record(tmp_path / "borrowed", 4))
+    assert borrowed.verdict == "passed"
+    assert "they resumed with rank 0's" in borrowed.not_compared[0]
+    stray = record(tmp_path / "stray", 4, change=lambda rank, model, _: model[1].running_mean.add_(2 * rank))
+    assert verdict(first, stray).reason.startswith("before step 4 on rank 1, the model's buffers")
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        (
+            "rates",
+            [0.9],
+            "in step 5 on rank 1, the rate is that of step 2 (0.9, where 0.75 was due): the scheduler was",
+        ),
+        (
+            "rates",
+            [0.7],
+            "in step 5 on rank 1, the rate is that of step 6 (0.7, where 0.75 was due): the schedule is a",
+        ),
+        ("rates", [0.750001], "in step 5 on rank 1, the rate is 0.750001, where 0.75 was due"),
+        ("inputs", ["other"], "step 5 on rank 1 got its samples, but another input differs"),
+        ("is_training", False, "in step 5 on rank 1, the model is in evaluation mode"),
+        ("losses", [0.25], "in step 5 on rank 1, the loss is 0.25, where 0.2 was due"),
+        ("state", {"<scheduler>": {"last_epoch": 5}}, "after step 5 on rank 1, w fp32 differs"),
+        ("generators_after", {CPU: "x", PYTHON: "unused"}, "in step 5, rank 1's CPU generator was drawn from"),
+    ],
+)
+def test_each_part_of_a_step_is_compared_on_each_rank(first, resumed, field, value, cause):
+    setattr(resumed.ranks[1].updates[1], field, value)
+    result = verdict(first, resumed)
+    assert result.verdict == "failed"
+    assert result.reason.startswith(cause)
+    assert [(check.passed, check.failed_steps) for check in result.checks] == [(True, []), (False, [5])]
+
+
+def test_the_reports_show_the_cause_and_blame_no_loader(first, resumed):
+    resumed.ranks[0].updates[0].rates = [0.95]
+    result = verdict(first, resumed)
+    for report in ("\n".join(text.failure_lines(result)), html.render(Report(results=[result]))):
+        assert "the rate is that of step 1 (0.95, where 0.8 was due): the scheduler was not restored" in report
+        assert "continue failed in the resumed run (PyTorch DP2) at step 4" in report
+        assert "loaded but not used" not in report
+
+
+def test_a_resume_that_ends_early_or_late_fails(first, resumed):
+    short = copy.deepcopy(resumed)
+    for rank in short.ranks:
+        rank.updates.pop()
+    assert verdict(first, short).reason.startswith("the resumed run ended after step 5")
+    for rank in first.ranks:
+        rank.updates.pop()
+    assert verdict(first, resumed).reason.startswith("the resumed run went on past step 5")
+
+
+def test_a_generator_that_no_step_draws_from_is_only_named(first, resumed):
+    for own in resumed.ranks[0].updates:
+        own.generators_before[PYTHON] = own.generators_after[PYTHON] = "other"
+    result = verdict(first, resumed)
+    assert (result.verdict, result.warnings) == ("passed", [])
+    assert result.not_compared[0].startswith("the Python generator: not restored")
+    first.ranks[0].updates[0].generators_before[PYTHON] = "before the shuffle"
+    assert "perhaps to shuffle the next epoch" in verdict(first, resumed).warnings[0]
+
+
+def test_noise_proves_nothing_and_hides_no_wrong_rate(first, resumed):
+    again = copy.deepcopy(resumed)
+    resumed.ranks[0].updates[0].losses, again.ranks[0].updates[0].losses = [0.2501], [0.2502]
+    result = verdict(first, resumed, again)
+    assert result.verdict == "error"
+    assert result.reason.startswith("the script does not repeat itself")
+    resumed.ranks[0].updates[2].rates = [0.1]
+    result = verdict(first, resumed, again)
+    assert result.verdict == "failed"
+    assert result.reason.startswith("in step 6 on rank 0, the rate is 0.1")
+
+
+def test_another_layout_is_judged_by_the_global_batch(first, tmp_path):
+    resumed = record(tmp_path / "resumed", 4, ranks=3)
+    result = verdict(first, resumed)
+    assert result.verdict == "passed"
+    assert ["cannot match at another layout" in item for item in result.not_compared] == [True]
+    for rank, own in enumerate(resumed.ranks):
+        own.updates[0].samples = update(1, rank, 3).samples
+    assert verdict(first, resumed).reason == "step 4 got the global batch of step 1: the data order started again"
+    for own in resumed.ranks:
+        own.updates[0].samples = [f"augmented {sample}" for sample in own.updates[0].samples]
+    assert verdict(first, resumed).not_compared[1].startswith("the global batch: none of its samples")
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "outcome"),
+    [
+        ({"ema": torch.zeros(3)}, {"ema": torch.ones(3)}, "failed"),
+        ({"best_loss": 0.5}, {"best_loss": 0.6}, "failed"),
+        ({"ema": {"time_embedding": torch.zeros(3)}}, {"ema": {"time_embedding": torch.ones(3)}}, "failed"),
+        ({"generator": torch.zeros(3)}, {"generator": torch.full([3], 0.5)}, "failed"),
+        ({"{'time_interval': None}": {"best": 0.5}}, {"{'time_interval': None}": {"best": 0.6}}, "failed"),
+        ({"tokens": 7}, {}, "failed"),
+        ({"rng": torch.zeros(3).byte()}, {"rng": torch.ones(3).byte()}, "passed"),
+        ({"wallTime": 1.5}, {"wallTime": 2.5}, "passed"),
+        ({"args": {"resume": None}}, {"args": {"resume": "last.pt"}}, "passed"),
+    ],
+)
+def test_a_later_save_is_compared_but_for_times_and_arguments(first, resumed, one, other, outcome):
+    resumed.ranks[0].updates[-1].generators_after[PYTHON] = "other"
+    saved_again(first, one)
+    saved_again(resumed, other)
+    result = verdict(first, resumed)
+    assert result.verdict == outcome
+    assert next(iter(one)) in (result.reason or result.not_compared[-1])
