@@ -22,7 +22,7 @@ import harness.fixes
 from harness.engines.deepspeed.platform import join_ranks
 from harness.launch.jobs import Job
 from harness.launch.launcher import Launcher
-from harness.scenario import schema
+from harness.scenario import models as specs
 from harness.workload.models import TRANSFORMER_TP, Transformer
 
 RANKS, ROWS, LENGTH, TIMEOUT = 2, 16, 32, 3600
@@ -66,7 +66,7 @@ def new_engine(width: int, stage: int, tp: int = 1, muon_lr: float | None = MUON
         **({"tensor_parallel": {"autotp_size": tp, "partition_config": TRANSFORMER_TP}} if tp > 1 else {}),
     }
     torch.manual_seed(0)
-    model = Transformer(schema.Transformer(type="transformer", hidden=width, layers=2, heads=4, kv_heads=4, vocab=128))
+    model = Transformer(specs.Transformer(type="transformer", hidden=width, layers=2, heads=4, kv_heads=4, vocab=128))
     return deepspeed.initialize(model=model, model_parameters=list(model.parameters()), config=config)[0]
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from harness.results import Comparison, Step
-from harness.scenario.schema import Custom, HuggingFace, Scenario
+from harness.scenario.models import Custom, HuggingFace
+from harness.scenario.schema import Scenario
 
 _COARSE = {"fp32": 0.01, "bf16": 0.25, "fp16": 0.25}
 

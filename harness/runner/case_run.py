@@ -20,8 +20,9 @@ from harness.runner import verdicts
 from harness.runner.cures import relevant_fixes
 from harness.scenario.capacity import Limits
 from harness.scenario.cases import Case
+from harness.scenario.models import HuggingFace
 from harness.scenario.paths import PhasePaths, spent_folder
-from harness.scenario.schema import HuggingFace, Scenario
+from harness.scenario.schema import Scenario
 from harness.workers.orders import CheckOrder
 
 _CHECKING_TIME = 4  # times the phases' own: one process repeats every rank's work, in fp64 and several times

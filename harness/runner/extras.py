@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from harness.errors import HarnessError
 from harness.scenario.cases import Case
-from harness.scenario.schema import HuggingFace
+from harness.scenario.models import HuggingFace
 
 # By front end: from which Transformers on it cannot start without which Accelerate.
 _PAIRS = {"accelerate": (Version("5"), Version("1.1")), "trainer": (Version("4.57"), Version("1.3"))}

@@ -15,9 +15,10 @@ from pathlib import Path
 import psutil
 
 from harness.scenario.layout import Layout
+from harness.scenario.models import Mlp
 from harness.scenario.parameters import Parameter, declared_parameters, matching
 from harness.scenario.problems import Problem
-from harness.scenario.schema import Mlp, Scenario
+from harness.scenario.schema import Scenario
 from harness.scenario.source import KeyPath
 
 _GB = 1e9

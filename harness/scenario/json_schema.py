@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from harness.scenario import vocabulary
-from harness.scenario.schema import MODELS, Scenario
+from harness.scenario.models import MODELS
+from harness.scenario.schema import Scenario
 
 Schema = dict[str, Any]
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from harness.optimizers import family_of
+from harness.scenario.models import Mlp, Model, Tensors, Transformer
 from harness.scenario.problems import Problem
-from harness.scenario.schema import Mlp, Model, Scenario, Tensors, Transformer
+from harness.scenario.schema import Scenario
 from harness.scenario.source import KeyPath
 from harness.scenario.vocabulary import brief, suggestion
 

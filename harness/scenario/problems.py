@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from harness.scenario import schema
+from harness.scenario import models, schema
 from harness.scenario.source import KeyPath
 from harness.scenario.vocabulary import brief, unknown
 
@@ -29,7 +29,7 @@ def first_problem(error: ValidationError) -> Problem:
     keys = tuple(complaint["loc"])
     section = _SECTIONS.get(keys[0], schema.Scenario) if len(keys) > 1 else schema.Scenario
     if keys[:1] == ("model",) and len(keys) > 1:
-        section, keys = schema.MODELS[str(keys[1])], ("model", *keys[2:])  # pydantic inserts the model's type
+        section, keys = models.MODELS[str(keys[1])], ("model", *keys[2:])  # pydantic inserts the model's type
     if keys[:2] == ("model", "config"):
         keys = keys[:2]
     return Problem(keys, _cause(complaint, section))

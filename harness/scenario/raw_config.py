@@ -16,9 +16,10 @@ from harness.optimizers.families.muon import MUON
 from harness.scenario import vocabulary
 from harness.scenario.config_file import read_json
 from harness.scenario.problems import Problem
-from harness.scenario.schema import RawConfig, Scenario
+from harness.scenario.schema import Scenario
 from harness.scenario.settings import setting
 from harness.scenario.source import KeyPath
+from harness.scenario.values import RawConfig
 from harness.scenario.vocabulary import brief
 
 # Keys of optimizer.params that choose a kernel and leave the mathematics alone.

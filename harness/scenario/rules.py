@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
-from harness.optimizers import family_of
 from harness.scenario import vocabulary
+from harness.scenario.group_rules import check_groups, check_value
+from harness.scenario.model_rules import check_model
+from harness.scenario.models import Tensors
 from harness.scenario.parameters import assign_groups, declared_parameters, matching
 from harness.scenario.problems import Problem
-from harness.scenario.schema import Mlp, Scenario, Scheduler, Tensors, Transformer
-from harness.scenario.source import KeyPath
+from harness.scenario.schema import Scenario, Scheduler
 from harness.scenario.vocabulary import brief, unknown
 
-_SWITCHES = {"amsgrad", "maximize", "nesterov", "centered", "foreach", "fused", "capturable", "differentiable"}
-_SWITCHES |= {"decoupled_weight_decay", "cycle_momentum", "three_phase", "lr_range_test_staircase"}
 _SCHEDULERS_CHOICES = {
     "warmup_type": ("log", "linear"),
     "mode": ("triangular", "triangular2", "exp_range"),
@@ -23,15 +20,14 @@ _SCHEDULERS_CHOICES = {
     "anneal_strategy": ("cos", "linear"),
 }
 _MAX_ELEMENTS = 2_000_000_000  # a built-in model larger than this is a typing mistake
-_PAIRS = ("betas", "etas", "step_sizes")
 
 
 def check_rules(scenario: Scenario) -> None:
     """Raises the first `Problem`. Globs on `hf` and `custom` models wait until the model is built."""
-    _check_groups(scenario)
+    check_groups(scenario)
     if scenario.scheduler:
         _check_scheduler(scenario.scheduler, len(scenario.optimizer))
-    _check_model(scenario)
+    check_model(scenario)
     _check_phases(scenario)
     for index, expectation in enumerate(scenario.expect):
         if not (expectation.check or expectation.state or expectation.error):
@@ -51,20 +47,6 @@ def check_rules(scenario: Scenario) -> None:
             matching(scenario.model.unused, parameters, ("model", "unused"))
 
 
-def _check_groups(scenario: Scenario) -> None:
-    for index, group in enumerate(scenario.optimizer):
-        if group.type not in vocabulary.OPTIMIZERS:
-            continue
-        for option, value in group.options.items():
-            keys = ("optimizer", index, option)
-            if option not in vocabulary.OPTIMIZERS[group.type]:
-                raise Problem(keys, unknown("key", option, ["params", "type", *vocabulary.OPTIMIZERS[group.type]]))
-            is_pair = option in _PAIRS or (group.type, option) == ("Adafactor", "eps")
-            if is_pair != isinstance(value, list) or (is_pair and len(value) != 2):
-                raise Problem(keys, f"expected {'two numbers' if is_pair else 'one value'}, not {brief(value)}")
-            _check_value(keys, value, family_of(group.type).choices)
-
-
 def _check_scheduler(scheduler: Scheduler, groups: int) -> None:
     known = vocabulary.SCHEDULERS[scheduler.type]
     for option, value in scheduler.options.items():
@@ -77,41 +59,10 @@ def _check_scheduler(scheduler: Scheduler, groups: int) -> None:
             raise Problem(keys, f"{len(value)} values for {groups} optimizer groups; give one for each, or one number")
         if option.endswith("num_steps") and not (isinstance(value, int) and value > 0):
             raise Problem(keys, f"expected a whole number of steps above 0, not {brief(value)}")
-        _check_value(keys, value, _SCHEDULERS_CHOICES)
+        check_value(keys, value, _SCHEDULERS_CHOICES)
     for option, required in known.items():
         if required and option not in scheduler.options:
             raise Problem(("scheduler",), f"{scheduler.type} needs {option!r}")
-
-
-def _check_value(keys: KeyPath, value: Any, choices: Mapping[str, tuple[str, ...]]) -> None:
-    option = str(keys[-1])
-    if option in choices:
-        if value not in choices[option]:
-            raise Problem(keys, unknown(option, value, choices[option]))
-    elif option in _SWITCHES:
-        if not isinstance(value, bool):
-            raise Problem(keys, f"expected true or false, not {brief(value)}")
-    else:
-        for number in value if isinstance(value, list) else [value]:
-            if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number < math.inf:
-                raise Problem(keys, f"expected a number of 0 or more, not {brief(number)}")
-
-
-def _check_model(scenario: Scenario) -> None:
-    model = scenario.model
-    if isinstance(model, Transformer):
-        if model.hidden % model.heads:
-            raise Problem(("model", "heads"), f"hidden size {model.hidden} cannot be divided into {model.heads} heads")
-        if model.kv_heads and model.heads % model.kv_heads:
-            raise Problem(
-                ("model", "kv_heads"), f"{model.heads} heads cannot be divided among {model.kv_heads} KV heads"
-            )
-    for index, phase in enumerate(scenario.phases):
-        keys = ("phases", index, "tp")
-        if phase.tp > 1 and isinstance(model, Mlp | Tensors):
-            raise Problem(keys, f"the {model.type} model does not split under TP; use 'model: {{type: transformer}}'")
-        if isinstance(model, Transformer) and model.heads % phase.tp:
-            raise Problem(keys, f"{model.heads} heads cannot be divided among {phase.tp} TP ranks")
 
 
 def _check_phases(scenario: Scenario) -> None:

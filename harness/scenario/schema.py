@@ -1,11 +1,10 @@
-"""The keys of a scenario file. Rules that span several keys are in `rules`."""
+"""The keys of a scenario file, but for those in `models`. Rules that span several keys are in `rules`."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -13,39 +12,25 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from harness.errors import InputError
 from harness.scenario import vocabulary
 from harness.scenario.layout import Layout
+from harness.scenario.models import MODELS, Mlp, Model
+from harness.scenario.values import (
+    Amount,
+    Count,
+    Degree,
+    ImportPath,
+    Natural,
+    RawConfig,
+    Section,
+    Text,
+    Words,
+    import_path,
+    listed,
+    not_boolean,
+    one_of,
+)
 from harness.scenario.vocabulary import brief, canonical, unknown
 
 _DEFAULT_ROWS = 24
-_IMPORT_PATH = re.compile(r"[\w.-]+:[\w.]+")
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, not {str(value).lower()}")
-    return value
-
-
-def _as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, int | float) else value
-
-
-def _one_of(what: str, *choices: str) -> BeforeValidator:
-    def spelled(value: Any) -> str:
-        if isinstance(value, str) and (choice := canonical(value, choices)):
-            return choice
-        raise ValueError(unknown(what, value, choices))
-
-    return BeforeValidator(spelled)
-
-
-def _import_path(value: str) -> str:
-    if not _IMPORT_PATH.fullmatch(value):
-        raise ValueError(f"expected 'module:name', not {brief(value)}")
-    return value
 
 
 def _version_range(value: Any) -> str:
@@ -63,7 +48,7 @@ def parse_fixes(value: Any) -> list[str]:
     """`all`, `none`, a list of names or names joined by commas, as a list in alphabetical order."""
     if value is None or value is False:
         return []
-    words = value.split(",") if isinstance(value, str) else _listed(value)
+    words = value.split(",") if isinstance(value, str) else listed(value)
     names = [str(word).strip().lower().replace("_", "-") for word in words]
     if names in (["all"], ["none"]):
         return list(vocabulary.FIXES) if names == ["all"] else []
@@ -77,7 +62,7 @@ def parse_fixes(value: Any) -> list[str]:
 
 def _check_names(value: Any) -> Any:
     """`all`, a list of names, or names joined by commas."""
-    words = value.split(",") if isinstance(value, str) else _listed(value)
+    words = value.split(",") if isinstance(value, str) else listed(value)
     return list(vocabulary.CHECKS) if [str(word).strip().lower() for word in words] == ["all"] else words
 
 
@@ -93,76 +78,9 @@ def requested_fixes(names: str | Iterable[str]) -> list[str]:
         raise InputError(str(error)) from None
 
 
-Natural = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_boolean)]
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_boolean)]
-Degree = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_not_boolean)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Text = Annotated[str, BeforeValidator(_as_text)]
-Words = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
-ImportPath = Annotated[str, AfterValidator(_import_path)]
 Fixes = Annotated[list[str], BeforeValidator(parse_fixes, json_schema_input_type=str | list[str])]
-CheckName = Annotated[str, _one_of("check", *vocabulary.CHECKS)]
-Checks = Annotated[list[CheckName], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
-RawConfig = dict[str, Any]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
-
-
-class _Model(_Section):
-    frozen: Words = []
-    """Globs of the parameters that are not trained."""
-
-
-class Mlp(_Model):
-    type: Literal["mlp"] = "mlp"
-    sizes: Annotated[list[Count], Field(min_length=2, max_length=1000)] = [13, 24, 17, 5]
-    """Widths from the input to the output."""
-
-
-class Transformer(_Model):
-    type: Literal["transformer"]
-    hidden: Count = 32
-    layers: Degree = 2
-    heads: Count = 4
-    kv_heads: Count | None = None
-    """As many as `heads` if left out."""
-    vocab: Count = 47
-    tied: bool = False
-    """Whether `lm_head` shares its weight with `embed`."""
-
-
-class Tensors(_Model):
-    type: Literal["tensors"]
-    shapes: Annotated[list[Annotated[list[Natural], Field(max_length=4)]], Field(min_length=1)]
-    """One parameter `tensors.N.weight` of each shape."""
-    unused: Words = []
-    """Globs of the parameters that the loss does not depend on."""
-    tied: bool = False
-    """Whether the first parameter is used a second time, as `again.weight`."""
-    buffers: bool = False
-    """Whether the model keeps a buffer that changes at each step."""
-
-
-class HuggingFace(_Model):
-    type: Literal["hf"]
-    config: RawConfig | str
-    """A Transformers config with `model_type`, or a hub name or a folder. The weights are random."""
-
-
-class Custom(_Model):
-    type: Literal["custom"]
-    build: ImportPath
-    """`module:function` that returns a module whose `forward(*batch)` is the mean loss."""
-    batch: ImportPath
-    """`module:function` that takes `(step, size)` and returns a tuple of tensors with `size` rows."""
-
-
-Model = Mlp | Transformer | Tensors | HuggingFace | Custom
-MODELS: dict[str, type[_Model]] = {
-    get_args(model.model_fields["type"].annotation)[0]: model for model in get_args(Model)
-}
+CheckName = Annotated[str, one_of("check", *vocabulary.CHECKS)]
+Checks = Annotated[list[CheckName], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 
 
 class _WithOptions(BaseModel):
@@ -185,7 +103,7 @@ class Group(_WithOptions):
     @classmethod
     def _known(cls, name: str) -> str:
         if ":" in name:
-            return _import_path(name)
+            return import_path(name)
         if reason := vocabulary.UNUSABLE_OPTIMIZERS.get(name.lower()):
             raise ValueError(reason)
         if namesake := vocabulary.TORCH_NAMESAKES.get(name.lower()):
@@ -198,7 +116,7 @@ class Group(_WithOptions):
 class Scheduler(_WithOptions):
     """A learning-rate schedule. Its other keys go to the scheduler."""
 
-    type: Annotated[str, _one_of("scheduler", *vocabulary.SCHEDULERS)]
+    type: Annotated[str, one_of("scheduler", *vocabulary.SCHEDULERS)]
 
     @model_validator(mode="before")
     @classmethod
@@ -214,15 +132,18 @@ class Scheduler(_WithOptions):
         return self.type in vocabulary.DEEPSPEED_SCHEDULERS
 
 
-class Phase(_Section):
+class Phase(Section):
     """One set of fresh ranks."""
 
-    zero: Annotated[int, Field(ge=0, le=3), BeforeValidator(_not_boolean)]
+    zero: Annotated[int, Field(ge=0, le=3), BeforeValidator(not_boolean)]
     dp: Degree
     tp: Degree = 1
     accumulate: Degree = 1
-    steps: Annotated[int, Field(ge=1, le=100_000), BeforeValidator(_not_boolean)] = 3
-    resume: Annotated[Literal["universal", "native"], _one_of("way to resume", "universal", "native")] = "universal"
+    steps: Annotated[int, Field(ge=1, le=100_000), BeforeValidator(not_boolean)] = 3
+    resume: Annotated[
+        Literal["universal", "native", "direct"], one_of("way to resume", "universal", "native", "direct")
+    ] = "universal"
+    """Load a converted checkpoint, the engine's own at the same layout, or the engine's own at any layout."""
     zero_init: bool = False
     """Whether the model is built under `deepspeed.zero.Init`."""
     deepspeed: RawConfig = {}
@@ -240,7 +161,7 @@ class Phase(_Section):
         return str(self.layout)
 
 
-class Expectation(_Section):
+class Expectation(Section):
     """A known defect. Where it applies, the case must fail in this way and in no other."""
 
     check: Checks = []
@@ -253,31 +174,31 @@ class Expectation(_Section):
     """A function that the crash must have come through, or that a rank must hang in; or several, of which one."""
     versions: Annotated[str, BeforeValidator(_version_range)] | None = None
     """The DeepSpeed releases that have the defect. On the others the case must pass."""
-    unless: Annotated[str, _one_of("fix", *vocabulary.FIXES)] | None = None
+    unless: Annotated[str, one_of("fix", *vocabulary.FIXES)] | None = None
     """The fix that cures the defect. With it on, the case must pass."""
     reason: Text = ""
     link: str | None = None
     """The upstream report."""
 
 
-class Scenario(_Section):
+class Scenario(Section):
     """A run to train, save, convert, resume and compare."""
 
     name: Annotated[Text, Field(min_length=1)] = "scenario"
     description: Text = ""
     model: Annotated[Model, Field(discriminator="type")] = Mlp()
     optimizer: Annotated[
-        list[Group], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=Group | list[Group])
+        list[Group], Field(min_length=1), BeforeValidator(listed, json_schema_input_type=Group | list[Group])
     ]
     scheduler: Scheduler | None = None
     clip: Amount = 0.0
     """The global gradient norm to clip to; 0 is off."""
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], _one_of("precision", "fp32", "bf16", "fp16")] = "fp32"
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], one_of("precision", "fp32", "bf16", "fp16")] = "fp32"
     frontend: Annotated[
-        Literal["deepspeed", "accelerate", "trainer"], _one_of("frontend", "deepspeed", "accelerate", "trainer")
+        Literal["deepspeed", "accelerate", "trainer"], one_of("frontend", "deepspeed", "accelerate", "trainer")
     ] = "deepspeed"
     phases: Annotated[
-        list[Phase], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=Phase | list[Phase])
+        list[Phase], Field(min_length=1), BeforeValidator(listed, json_schema_input_type=Phase | list[Phase])
     ]
     deepspeed: RawConfig = {}
     """Raw DeepSpeed config, merged over the generated one: a mapping, or a JSON file's path."""
@@ -288,18 +209,18 @@ class Scenario(_Section):
     )
     """`all`, or those to run. The result names the others as not compared."""
     expect: Annotated[
-        list[Expectation], BeforeValidator(_listed, json_schema_input_type=Expectation | list[Expectation])
+        list[Expectation], BeforeValidator(listed, json_schema_input_type=Expectation | list[Expectation])
     ] = []
     batch: Count | None = None
     """The global batch. By default the smallest of at least 24 rows that fits every phase."""
     seed: Natural = 0
-    timeout: Annotated[float, Field(gt=0, le=1e6), BeforeValidator(_not_boolean)] = 300.0
+    timeout: Annotated[float, Field(gt=0, le=1e6), BeforeValidator(not_boolean)] = 300.0
     """Seconds for each phase."""
-    overflow: Annotated[list[Count], BeforeValidator(_listed, json_schema_input_type=int | list[int])] = []
+    overflow: Annotated[list[Count], BeforeValidator(listed, json_schema_input_type=int | list[int])] = []
     """Steps, counted from 1 across phases, at which one rank's fp16 gradients overflow."""
-    orthogonalize: Annotated[Literal["whole", "per-shard"], _one_of("way", "whole", "per-shard")] = "whole"
+    orthogonalize: Annotated[Literal["whole", "per-shard"], one_of("way", "whole", "per-shard")] = "whole"
     """Whether Muon under TP is meant to orthogonalise the whole matrix or each shard alone."""
-    kernels: Annotated[Literal["auto", "portable", "native"], _one_of("kernels", "auto", "portable", "native")] = "auto"
+    kernels: Annotated[Literal["auto", "portable", "native"], one_of("kernels", "auto", "portable", "native")] = "auto"
     """`portable`: torch's Adam and fp32 Newton-Schulz. `native`: those of a GPU run. `auto`: native on CUDA."""
     setup: ImportPath | None = None
     """`module:function`, called as `(phase, rank)` in each rank and, with rank None, before each conversion."""

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from harness.scenario.capacity import Machine, Size, require_room
-from harness.scenario.schema import HuggingFace
+from harness.scenario.models import HuggingFace
 from harness.workload.tasks import Batch, Task, describe_parameters
 
 _FEW_ROWS = 256  # so few weigh nothing beside the model

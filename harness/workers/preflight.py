@@ -16,9 +16,10 @@ from harness.engines.deepspeed.platform import describe
 from harness.lookup import look_up, search_beside
 from harness.reference.schedule import Schedule
 from harness.scenario.capacity import Machine, Size, declared_size, require_room
+from harness.scenario.models import Custom, HuggingFace
 from harness.scenario.parameters import assign_groups
 from harness.scenario.problems import Problem
-from harness.scenario.schema import Custom, HuggingFace, Scenario
+from harness.scenario.schema import Scenario
 from harness.stages import stage
 from harness.workers import measuring
 from harness.workers.orders import Inspection

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from harness.scenario import schema
+from harness.scenario import models as specs
 
 
 class MlpModel(nn.Module):
-    def __init__(self, spec: schema.Mlp) -> None:
+    def __init__(self, spec: specs.Mlp) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(*widths) for widths in itertools.pairwise(spec.sizes))
         self.norms = nn.ModuleList(nn.LayerNorm(width) for width in spec.sizes[1:-1])
@@ -31,7 +31,7 @@ class MlpModel(nn.Module):
 
 
 class TransformerModel(nn.Module):
-    def __init__(self, spec: schema.Transformer) -> None:
+    def __init__(self, spec: specs.Transformer) -> None:
         super().__init__()
         # AutoTP reads these names to split along head boundaries.
         self.config = SimpleNamespace(
@@ -62,7 +62,7 @@ TRANSFORMER_TP = {
 
 
 class _Block(nn.Module):
-    def __init__(self, spec: schema.Transformer) -> None:
+    def __init__(self, spec: specs.Transformer) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(spec.hidden)
         self.attention = _Attention(spec)
@@ -75,7 +75,7 @@ class _Block(nn.Module):
 
 
 class _Attention(nn.Module):
-    def __init__(self, spec: schema.Transformer) -> None:
+    def __init__(self, spec: specs.Transformer) -> None:
         super().__init__()
         self.width = spec.hidden // spec.heads
         self.queries_per_key = spec.heads // (spec.kv_heads or spec.heads)
@@ -111,7 +111,7 @@ class _FeedForward(nn.Module):
 class TensorsModel(nn.Module):
     """Parameters of any shapes. Each reads its own random features, so no gradient is of low rank."""
 
-    def __init__(self, spec: schema.Tensors, unused: set[str]) -> None:
+    def __init__(self, spec: specs.Tensors, unused: set[str]) -> None:
         super().__init__()
         self.tensors = nn.ModuleList(_FeatureReader(shape) for shape in spec.shapes)
         self.used = [index for index in range(len(spec.shapes)) if f"tensors.{index}.weight" not in unused]

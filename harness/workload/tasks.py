@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from harness.lookup import look_up
+from harness.scenario import models as specs
 from harness.scenario import schema
 from harness.scenario.parameters import Parameter, declared_parameters, matching
 from harness.workload import dropout, models
@@ -27,9 +28,9 @@ class Task:
     def __init__(self, scenario: schema.Scenario, folder: Path) -> None:
         self.scenario = scenario
         self.spec = scenario.model
-        self.is_built_in = not isinstance(self.spec, schema.HuggingFace | schema.Custom)
+        self.is_built_in = not isinstance(self.spec, specs.HuggingFace | specs.Custom)
         self.dtype = DTYPES[scenario.precision]
-        self.hf_config = _hf_config(self.spec.config, folder) if isinstance(self.spec, schema.HuggingFace) else None
+        self.hf_config = _hf_config(self.spec.config, folder) if isinstance(self.spec, specs.HuggingFace) else None
 
     def build_model(self, phase: int) -> nn.Module:
         """Each phase starts from other weights, so that a load that does nothing cannot match."""
@@ -61,14 +62,14 @@ class Task:
 
     def _construct(self) -> nn.Module:
         spec = self.spec
-        if isinstance(spec, schema.Mlp):
+        if isinstance(spec, specs.Mlp):
             return models.MlpModel(spec)
-        if isinstance(spec, schema.Transformer):
+        if isinstance(spec, specs.Transformer):
             return models.TransformerModel(spec)
-        if isinstance(spec, schema.Tensors):
+        if isinstance(spec, specs.Tensors):
             unused = matching(spec.unused, declared_parameters(spec) or [], ("model", "unused"))
             return models.TensorsModel(spec, {parameter.name for parameter in unused})
-        if isinstance(spec, schema.Custom):
+        if isinstance(spec, specs.Custom):
             model = look_up(spec.build)()
             if not isinstance(model, nn.Module):
                 raise TypeError(f"{spec.build} returned {type(model).__name__}, not a torch.nn.Module")
@@ -81,17 +82,17 @@ class Task:
         spec, rows = self.spec, self.scenario.rows
         seed = (self.scenario.seed + 1) * 1_000_003 + step
         generator = torch.Generator().manual_seed(seed)
-        if isinstance(spec, schema.Mlp):
+        if isinstance(spec, specs.Mlp):
             inputs = torch.randn(rows, spec.sizes[0], generator=generator)
             return inputs, _teacher(inputs, spec.sizes[-1])
-        if isinstance(spec, schema.Tensors):
+        if isinstance(spec, specs.Tensors):
             features = torch.randn(rows, sum(map(math.prod, spec.shapes)), generator=generator)
             return features, torch.randn(rows, generator=generator)
-        if isinstance(spec, schema.Custom):
+        if isinstance(spec, specs.Custom):
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)  # the user's function may draw from the global generator
                 return _checked(spec.batch, look_up(spec.batch)(step, rows), rows)
-        vocab = spec.vocab if isinstance(spec, schema.Transformer) else self.hf_config.get_text_config().vocab_size  # type: ignore[union-attr]
+        vocab = spec.vocab if isinstance(spec, specs.Transformer) else self.hf_config.get_text_config().vocab_size  # type: ignore[union-attr]
         # Arithmetic progressions: a model can learn them.
         start, stride = (torch.randint(high, (rows, 1), generator=generator) for high in (vocab, 5))
         return ((start + (stride + 1) * torch.arange(_TOKENS_PER_ROW)) % vocab,)

@@ -8,11 +8,12 @@ import pytest
 from click.testing import CliRunner
 
 from harness.commands.check.command import command
-from harness.scenario import matrix, rules, schema, source, vocabulary
+from harness.scenario import matrix, models, rules, schema, source, vocabulary
 from harness.scenario.cases import load_document
 
 ROOT = Path(__file__).parents[2]
-SCENARIOS, CHECK = ((ROOT / "docs" / name).read_text() for name in ("scenarios.md", "check.md"))
+SCENARIOS = "".join((ROOT / "docs" / name).read_text() for name in ("scenarios.md", "models.md", "optimizers.md"))
+CHECK = (ROOT / "docs" / "check.md").read_text()
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", SCENARIOS, re.DOTALL)
 COMMANDS = re.findall(r"^roundtrip check (.*)", CHECK, re.MULTILINE)
 
@@ -34,8 +35,8 @@ def test_the_examples_hold(session, example):
 
 
 def test_every_key_and_limit_is_on_the_page():
-    sections = (schema.Scenario, schema.Phase, schema.Group, schema.Expectation, *schema.MODELS.values())
-    words = [*(key for section in sections for key in section.model_fields), *schema.MODELS, *vocabulary.SCHEDULERS]
+    sections = (schema.Scenario, schema.Phase, schema.Group, schema.Expectation, *models.MODELS.values())
+    words = [*(key for section in sections for key in section.model_fields), *models.MODELS, *vocabulary.SCHEDULERS]
     assert [word for word in words if f"`{word}`" not in SCENARIOS] == []
     limits = (source.MAX_VALUES, source.MAX_DEPTH, matrix.MAX_CASES, matrix.MAX_TOTAL_VALUES, rules._MAX_ELEMENTS)
     assert [limit for limit in limits if f"| {limit:,} |" not in SCENARIOS] == []

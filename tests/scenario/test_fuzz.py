@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from harness.commands.check.plan import Choices, plan_check
 from harness.errors import ScenarioError
-from harness.scenario import schema, vocabulary
+from harness.scenario import models, schema, vocabulary
 from harness.scenario.cases import load_file, to_yaml
 
 CONFIGS = [path.read_text() for path in sorted(Path(__file__).parents[2].glob("fixtures/configs/*.json"))]
@@ -42,8 +42,8 @@ deepspeed:
 """,
     "{model: {type: hf, config: {model_type: llama}}, optimizer: {type: 'a:B', c: 1}, phases: {zero: 0, dp: 1}}",
 ]
-SECTIONS = (schema.Scenario, schema.Phase, schema.Expectation, *schema.MODELS.values())
-WORDS = {key for section in SECTIONS for key in section.model_fields} | {*schema.MODELS, *vocabulary.OPTIMIZERS}
+SECTIONS = (schema.Scenario, schema.Phase, schema.Expectation, *models.MODELS.values())
+WORDS = {key for section in SECTIONS for key in section.model_fields} | {*models.MODELS, *vocabulary.OPTIMIZERS}
 WORDS |= {*vocabulary.SCHEDULERS, *re.findall(r"[\w.]+", "".join(SCENARIOS + CONFIGS)), "", "\ud800", "\0", "1e3"}
 
 words = st.sampled_from(sorted(WORDS)) | st.text(max_size=4)

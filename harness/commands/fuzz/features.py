@@ -9,9 +9,10 @@ from dataclasses import fields
 from harness.optimizers.families.muon import MUON
 from harness.results import Result
 from harness.scenario.layout import Layout
+from harness.scenario.models import Transformer
 from harness.scenario.parameters import assign_groups, declared_parameters
 from harness.scenario.raw_config import phase_config
-from harness.scenario.schema import Scenario, Transformer
+from harness.scenario.schema import Scenario
 from harness.scenario.settings import offloads_optimizer, setting
 
 _COMPILED = ("FusedAdam", "DeepSpeedCPUAdam")

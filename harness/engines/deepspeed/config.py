@@ -8,9 +8,11 @@ from pydantic import TypeAdapter
 
 from harness.deepspeed_names import CLIP
 from harness.engines.deepspeed import muon
+from harness.scenario.models import Transformer
 from harness.scenario.raw_config import KERNEL_OPTIONS, merged, phase_config
-from harness.scenario.schema import RawConfig, Scenario, Transformer
+from harness.scenario.schema import Scenario
 from harness.scenario.settings import setting
+from harness.scenario.values import RawConfig
 from harness.state.names import LOSS_SCALER, OPTIMIZER, Key
 from harness.workload.models import TRANSFORMER_TP
 

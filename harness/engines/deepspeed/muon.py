@@ -14,7 +14,8 @@ from harness.engines.deepspeed.older_releases import lacks
 from harness.engines.deepspeed.platform import import_deepspeed
 from harness.optimizers.families.muon import MUON
 from harness.scenario.native_adam import ADAM_OPTIONS, has_native_adam
-from harness.scenario.schema import Phase, RawConfig, Scenario
+from harness.scenario.schema import Phase, Scenario
+from harness.scenario.values import RawConfig
 from harness.state.records import Call
 from harness.workload.optimizers import MixedOptimizer
 from harness.workload.tasks import describe_parameters

@@ -11,8 +11,9 @@ from harness.engines.deepspeed import muon
 from harness.scenario.native_adam import ADAM_OPTIONS, has_native_adam
 from harness.scenario.parameters import assign_groups
 from harness.scenario.raw_config import phase_config
-from harness.scenario.schema import RawConfig, Scenario
+from harness.scenario.schema import Scenario
 from harness.scenario.settings import offloads_optimizer
+from harness.scenario.values import RawConfig
 from harness.scenario.vocabulary import ADAMS
 from harness.workload.optimizers import MixedOptimizer, build_optimizer, declared_options, full_options, has_class
 from harness.workload.tasks import describe_parameters

@@ -1,0 +1,24 @@
+"""Rules on a scenario's model."""
+
+from __future__ import annotations
+
+from harness.scenario.models import Mlp, Tensors, Transformer
+from harness.scenario.problems import Problem
+from harness.scenario.schema import Scenario
+
+
+def check_model(scenario: Scenario) -> None:
+    model = scenario.model
+    if isinstance(model, Transformer):
+        if model.hidden % model.heads:
+            raise Problem(("model", "heads"), f"hidden size {model.hidden} cannot be divided into {model.heads} heads")
+        if model.kv_heads and model.heads % model.kv_heads:
+            raise Problem(
+                ("model", "kv_heads"), f"{model.heads} heads cannot be divided among {model.kv_heads} KV heads"
+            )
+    for index, phase in enumerate(scenario.phases):
+        keys = ("phases", index, "tp")
+        if phase.tp > 1 and isinstance(model, Mlp | Tensors):
+            raise Problem(keys, f"the {model.type} model does not split under TP; use 'model: {{type: transformer}}'")
+        if isinstance(model, Transformer) and model.heads % phase.tp:
+            raise Problem(keys, f"{model.heads} heads cannot be divided among {phase.tp} TP ranks")
