@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from harness.engines.deepspeed.internals import persistent_buffers
-from harness.engines.deepspeed.saved_state import module_values
 from harness.errors import HarnessError
 from harness.state import names
+from harness.state.modules import module_values, persistent_buffers
 from harness.state.names import Key
 from harness.state.pieces import Piece
 from harness.state.snapshot import Region, group_options
