@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import platform
@@ -53,14 +54,14 @@ def metered(rank: int, function: Callable[..., Any], arguments: dict[str, Any], 
 
 
 def folder_bytes(folder: Path) -> int:
-    total = 0
+    """The run goes on meanwhile: a file may vanish, or move and be met a second time."""
+    sizes = {}
     for parent, _, names in os.walk(folder):
         for name in names:
-            try:
-                total += Path(parent, name).lstat().st_size
-            except FileNotFoundError:  # the run goes on meanwhile
-                continue
-    return total
+            with contextlib.suppress(FileNotFoundError):
+                found = Path(parent, name).lstat()
+                sizes[found.st_ino] = found.st_size
+    return sum(sizes.values())
 
 
 def print_machine() -> None:

@@ -16,6 +16,7 @@ from harness.errors import HarnessError
 from harness.optimizers import family_of
 from harness.optimizers.group_step import GroupStep, IncompleteState
 from harness.results import Comparison, Difference
+from harness.state.compare import same_bits
 from harness.state.names import MASTER, OWN_STATES, Key, group_name
 from harness.state.snapshot import Snapshot
 from harness.state.values import plain
@@ -44,9 +45,9 @@ def is_torchs_own_step(
     """Whether `actual` is the step in fp32, bit for bit. That step is the first probe, so every bound takes it in."""
     for key, value in _run(step, states, gradients, torch.float32, step.options).items():
         held = actual.values.get(key)
-        if not (isinstance(value, torch.Tensor) and isinstance(held, torch.Tensor) and torch.equal(value, held)):
+        if not (isinstance(value, torch.Tensor) and isinstance(held, torch.Tensor) and value.dtype == held.dtype):
             return False
-        if not value.sum().isfinite():
+        if not (same_bits(value, held) and value.sum().isfinite()):
             return False
     return True
 

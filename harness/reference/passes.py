@@ -103,11 +103,13 @@ class Models:
             return rounding.dithered(values, self.task.dtype, dither) if dither else values.double()
 
         trained = {}
-        for name, parameter in model.named_parameters():
-            if name in self._filled:
-                parameter.data = given(state[name, WORKING if parameter.requires_grad else FROZEN]).to(parameter.dtype)
-                if parameter.requires_grad:
-                    trained[name] = parameter
+        with all_cores_in_each_operation():
+            for name, parameter in model.named_parameters():
+                if name in self._filled:
+                    weight = state[name, WORKING if parameter.requires_grad else FROZEN]
+                    parameter.data = given(weight).to(parameter.dtype)
+                    if parameter.requires_grad:
+                        trained[name] = parameter
         count, loss = len(batches) * len(batches[0]), 0.0
         seeded = self._seed(seed)
         with (

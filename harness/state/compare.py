@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy
 import torch
 
 from harness.results import Comparison, Difference, ElementMap
@@ -20,6 +21,7 @@ from harness.state.stretches import map_chunks
 from harness.state.values import Unreadable, leaves
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FEW = 4096  # elements
 _MAP_CELLS = 48
 _LEAVES_SHOWN = 16
 
@@ -109,7 +111,7 @@ def compare_values(
             common = torch.promote_types(common, torch.float64)  # a narrow float would round a count into agreement
         expected, actual = expected.to(common), actual.to(common)
         allows_nan = key[1] == FROZEN
-        if same_bits(expected, actual) and (allows_nan or torch.equal(actual, actual)):
+        if same_bits(expected, actual) and (allows_nan or not actual.isnan().any()):
             return Comparison(expected.numel())
         differing = _bits(expected) != _bits(actual)
         if not allows_nan:
@@ -170,7 +172,10 @@ def unlocated(key: Key, expected: Digest, actual: Digest) -> Difference:
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(_bits(first), _bits(second))
+    one, other = _bits(first), _bits(second)
+    if one.is_cpu and one.numel() > _FEW and first.is_floating_point() and one.dtype == other.dtype:
+        return numpy.array_equal(one.numpy(), other.numpy())  # which is several times as fast
+    return torch.equal(one, other)
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

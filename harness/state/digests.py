@@ -14,7 +14,7 @@ import xxhash
 
 from harness.state.stretches import chunks
 
-_BLOCK = 1024  # elements
+_BLOCK = 4096  # elements
 _FP32_BYTES = 4
 
 

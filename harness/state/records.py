@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from harness.state.compare import same_bits
 from harness.state.digests import always_fits_fp32, digest_of_part
 from harness.state.large import LARGE_BYTES, TensorFile
-from harness.state.names import BUFFER, MomentName
+from harness.state.names import BUFFER, MASTER, WORKING, MomentName
 from harness.state.pieces import Piece, assemble
 from harness.state.snapshot import Snapshot
 
@@ -71,6 +72,7 @@ class RecordWriter:
         self.folder, self.rank = folder, rank
         self.large_bytes = large_bytes or LARGE_BYTES
         self.pending = RankRecord()
+        self._written: dict[int, tuple[Any, Any]] = {}  # by id: a value of the state, and what stands for it
         self._numbers = itertools.count()
 
     def add_gradients(self, pieces: Iterable[Piece]) -> None:
@@ -90,13 +92,38 @@ class RecordWriter:
             if has_digest and piece.key[1] != BUFFER and by_digest(piece):
                 self.pending.state.append(piece._replace(value=digest_of_part(value, piece.region.start)))
             else:
-                self.pending.state.append(piece._replace(value=self._kept(value, copy=False)))
+                self.pending.state.append(piece._replace(value=self._kept_once(value)))
         dump(self.pending, record_path(self.folder, moment, self.rank))
-        self.pending = RankRecord()
+        self.pending, self._written = RankRecord(), {}
+
+    def sharing_weights(self, state: list[Piece], is_shared: Callable[[str], bool]) -> list[Piece]:
+        """For ranks that each hold all the working weights. In fp32 these should be the master weights over again.
+
+        A rank then gives a digest of the whole, and values only where it holds the master: the master's own, which
+        are written once, if the two are equal.
+        """
+        masters = {piece.key[0]: piece for piece in state if piece.key[1] == MASTER}
+        pieces = []
+        for piece in state:
+            (name, kind), value = piece.key, piece.value
+            if not (kind == WORKING and is_shared(name) and self._is_large(value) and value.dtype == torch.float32):
+                pieces.append(piece)
+                continue
+            pieces.append(piece._replace(value=digest_of_part(value, 0)))
+            if master := masters.get(name):
+                own = value[master.region.start : master.region.start + master.region.count]
+                is_same = master.value.dtype == own.dtype and same_bits(own, master.value.to(own.device))
+                pieces.append(master._replace(key=piece.key, value=self._kept_once(master.value if is_same else own)))
+        return pieces
 
     def _is_large(self, value: Any) -> bool:
         is_real_tensor = isinstance(value, torch.Tensor) and not value.is_complex()
         return is_real_tensor and value.numel() > 1 and value.nbytes >= self.large_bytes
+
+    def _kept_once(self, value: Any) -> Any:
+        if id(value) not in self._written:
+            self._written[id(value)] = value, self._kept(value, copy=False)
+        return self._written[id(value)][1]
 
     def _kept(self, value: Any, copy: bool) -> Any:
         if not isinstance(value, torch.Tensor):

@@ -96,7 +96,9 @@ class Snapshot:
                 self.values[key] = dropped(value)
                 if key in self.copies:
                     self.copies[key] = {rank: dropped(copy) for rank, copy in self.copies[key].items()}
-        return files
+        # The parameters in one partition share the files of its states.
+        kept = {file for own in self.values.values() if isinstance(own, LargeTensor) for file in own.files}
+        return [file for file in dict.fromkeys(files) if file not in kept]
 
     def by_owner(self) -> dict[str, dict[str, Any]]:
         owners: dict[str, dict[str, Any]] = {}

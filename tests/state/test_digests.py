@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from harness.state.compare import compare_values
 from harness.state.digests import digest_of_part, digest_of_tensor, joined
 from harness.state.large import LargeTensor
+from harness.state.names import MASTER, WORKING
 from harness.state.pieces import Piece
 from harness.state.records import RecordWriter, read_moment
 from harness.state.snapshot import Region
 
 KEY = ("weight", "exp_avg")
-VALUES = torch.randn(50, 100, generator=torch.Generator().manual_seed(0))
+VALUES = torch.randn(200, 100, generator=torch.Generator().manual_seed(0))
 
 
 def nudged(tensor, position):
@@ -29,11 +30,11 @@ def by_digest(tensor):
 
 
 @settings(max_examples=200, deadline=None)
-@given(st.lists(st.integers(0, 5000) | st.sampled_from([1023, 1024, 1025, 2048]), max_size=6), st.integers(0, 4999))
+@given(st.lists(st.integers(0, 20000) | st.sampled_from([4095, 4096, 4097, 8192]), max_size=6), st.integers(0, 19999))
 def test_any_split_gives_the_same_digest_and_any_bit_changes_it(cuts, position):
     def in_parts(tensor):
-        edges = itertools.pairwise([0, *sorted(cuts), 5000])
-        return joined([digest_of_part(tensor.view(-1)[start:stop], start) for start, stop in edges], (50, 100))
+        edges = itertools.pairwise([0, *sorted(cuts), 20000])
+        return joined([digest_of_part(tensor.view(-1)[start:stop], start) for start, stop in edges], (200, 100))
 
     assert in_parts(VALUES) == digest_of_tensor(VALUES)
     assert in_parts(nudged(VALUES, position)) != digest_of_tensor(VALUES)
@@ -50,14 +51,14 @@ def test_any_split_gives_the_same_digest_and_any_bit_changes_it(cuts, position):
         (VALUES, VALUES.bfloat16()),
         (VALUES.double() / 3, (VALUES.double() / 3).float()),
         (VALUES.double() / 3, VALUES.double() / 3),
-        (VALUES, VALUES.view(100, 50)),
-        (VALUES, VALUES.view(-1).roll(1024).view(50, 100)),
-        (VALUES[:, :32].view(50, 32).repeat(2, 1), VALUES[:, :32].flip(0).repeat(2, 1)),
-        (torch.zeros(3000), -torch.zeros(3000)),
-        (torch.tensor([torch.inf, -torch.inf] * 2000), torch.tensor([torch.inf, -torch.inf] * 2000)),
-        (torch.full((3000,), torch.nan), torch.full((3000,), torch.nan)),
-        (torch.arange(3000), torch.arange(3000).float()),
-        (torch.arange(3000) + 2**40, torch.arange(3000).roll(1) + 2**40),
+        (VALUES, VALUES.view(100, 200)),
+        (VALUES, VALUES.view(-1).roll(4096).view(200, 100)),
+        (VALUES[:, :32].view(200, 32).repeat(2, 1), VALUES[:, :32].flip(0).repeat(2, 1)),
+        (torch.zeros(18000), -torch.zeros(18000)),
+        (torch.tensor([torch.inf, -torch.inf] * 8000), torch.tensor([torch.inf, -torch.inf] * 8000)),
+        (torch.full((12000,), torch.nan), torch.full((12000,), torch.nan)),
+        (torch.arange(18000), torch.arange(18000).float()),
+        (torch.arange(18000) + 2**40, torch.arange(18000).roll(1) + 2**40),
     ],
 )
 def test_digests_agree_just_where_the_values_do(expected, actual):
@@ -69,7 +70,7 @@ def test_digests_agree_just_where_the_values_do(expected, actual):
 def assembled(folder, *ranks, as_digest=lambda piece: True):
     """Each rank is a list of (tensor, start, stop)."""
     for rank, stretches in enumerate(ranks):
-        pieces = [Piece(KEY, whole.view(-1)[a:b], Region(rank, a, b - a), (50, 100)) for whole, a, b in stretches]
+        pieces = [Piece(KEY, whole.view(-1)[a:b], Region(rank, a, b - a), (200, 100)) for whole, a, b in stretches]
         RecordWriter(folder, rank, large_bytes=64).finish(1, pieces, as_digest)
     return read_moment(folder, 1, len(ranks)).state
 
@@ -80,16 +81,39 @@ def test_files_and_digests_assemble_alike(tmp_path, as_digest):
         state = assembled(tmp_path, *ranks, as_digest=as_digest)
         return [found.kind for found in state.conflicts], state.values[KEY].digest == digest_of_tensor(VALUES)
 
-    whole, wrong = (VALUES, 0, 5000), (nudged(VALUES, 7), 0, 5000)
-    assert conflicts([(VALUES, 0, 2500)], [(VALUES, 2500, 4995)], [(VALUES, 4995, 5000)]) == ([], True)
+    whole, wrong = (VALUES, 0, 20000), (nudged(VALUES, 7), 0, 20000)
+    assert conflicts([(VALUES, 0, 2500)], [(VALUES, 2500, 19995)], [(VALUES, 19995, 20000)]) == ([], True)
     assert conflicts([whole], [whole], [whole]) == ([], True)
     assert conflicts([whole], [whole], [wrong]) == (["copies"], True)
-    assert conflicts([(VALUES, 0, 2500), whole], [(VALUES, 2500, 5000), wrong]) == (["copies"], True)
-    assert conflicts([(VALUES, 0, 2500)], [(VALUES, 2600, 5000)]) == (["missing"], False)
+    assert conflicts([(VALUES, 0, 2500), whole], [(VALUES, 2500, 20000), wrong]) == (["copies"], True)
+    assert conflicts([(VALUES, 0, 2500)], [(VALUES, 2600, 20000)]) == (["missing"], False)
+
+
+@pytest.mark.parametrize(
+    ("working", "files", "conflicts"),
+    [
+        ((VALUES, VALUES), 2, []),
+        ((nudged(VALUES, 15000), nudged(VALUES, 15000)), 3, []),
+        ((VALUES, nudged(VALUES, 7)), 2, ["copies"]),
+    ],
+)
+def test_working_weights_are_written_only_where_they_are_not_the_masters(tmp_path, working, files, conflicts):
+    for rank, start in enumerate((0, 10000)):
+        pieces = [
+            Piece(("w", MASTER), VALUES.view(-1)[start : start + 10000], Region(rank, start, 10000), (200, 100)),
+            Piece(("w", WORKING), working[rank].view(-1), Region(rank, 0, 20000), (200, 100)),
+        ]
+        writer = RecordWriter(tmp_path, rank, large_bytes=64)
+        writer.finish(1, writer.sharing_weights(pieces, lambda name: True))
+    state = read_moment(tmp_path, 1, 2).state
+    assert torch.equal(state["w", WORKING], working[0])
+    assert torch.equal(state["w", MASTER], VALUES)
+    assert [found.kind for found in state.conflicts] == conflicts
+    assert len(list(tmp_path.rglob("*.safetensors"))) == files
 
 
 def test_a_dropped_tensor_still_compares_and_a_kept_one_gives_the_element(tmp_path):
-    state = assembled(tmp_path, [(VALUES, 0, 2500)], [(VALUES, 2500, 5000)], as_digest=lambda piece: False)
+    state = assembled(tmp_path, [(VALUES, 0, 2500)], [(VALUES, 2500, 20000)], as_digest=lambda piece: False)
     assert state.drop(keep={"weight"}) == []
     assert compare_values(KEY, state.values[KEY], nudged(VALUES, 4321)).differences[0].index == [43, 21]
     assert set(state.drop()) == set(tmp_path.rglob("*.safetensors"))
@@ -102,5 +126,5 @@ def test_each_nan_of_a_frozen_tensor_is_a_code_of_its_own(dtype):
     words = torch.int16 if dtype.itemsize == 2 else torch.int8
     codes = torch.arange(torch.iinfo(words).min, torch.iinfo(words).max + 1).to(words).view(dtype)
     nans = codes.view(words)[codes.float().isnan()]
-    for length in (1, 1024):
+    for length in (1, 4096):
         assert len({digest_of_tensor(nan.repeat(length).view(dtype)) for nan in nans}) == len(nans)
