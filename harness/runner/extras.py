@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from harness.errors import HarnessError
 from harness.scenario.cases import Case
-from harness.scenario.models import HuggingFace
+from harness.scenario.models import HuggingFace, has_adapters
 
 # By front end: from which Transformers on it cannot start without which Accelerate.
 _PAIRS = {"accelerate": (Version("5"), Version("1.1")), "trainer": (Version("4.57"), Version("1.3"))}
@@ -17,6 +17,11 @@ _PAIRS = {"accelerate": (Version("5"), Version("1.1")), "trainer": (Version("4.5
 
 def require_extras(case: Case) -> None:
     scenario = case.scenario
+    if has_adapters(scenario.model) and (trouble := _missing(["peft"])):
+        raise HarnessError(
+            f"{case.document.path}: {case.name} has model.lora, and so needs {trouble}. Install the harness with its "
+            "[lora] extra, or run: pip install peft"
+        )
     if scenario.frontend != "deepspeed":
         needs = ["accelerate", "transformers"]  # each imports the other when DeepSpeed is in use
     elif isinstance(scenario.model, HuggingFace):

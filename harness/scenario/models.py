@@ -14,7 +14,10 @@ from harness.scenario.values import (
     RawConfig,
     Section,
     Words,
+    one_of,
 )
+
+TaskName = Literal["causal-lm", "masked-lm", "seq2seq", "classification", "image-classification"]
 
 
 class _Model(Section):
@@ -56,6 +59,10 @@ class HuggingFace(_Model):
     type: Literal["hf"]
     config: RawConfig | str
     """A Transformers config with `model_type`, or a hub name or a folder. The weights are random."""
+    task: Annotated[TaskName, one_of("task", *get_args(TaskName))] = "causal-lm"
+    """Which head the model gets, and what it trains on."""
+    lora: RawConfig | None = None
+    """The keys of PEFT's `LoraConfig`. The base is then the same in every phase, as a pretrained one is."""
 
 
 class Custom(_Model):
@@ -70,3 +77,7 @@ Model = Mlp | Transformer | Tensors | HuggingFace | Custom
 MODELS: dict[str, type[_Model]] = {
     get_args(model.model_fields["type"].annotation)[0]: model for model in get_args(Model)
 }
+
+
+def has_adapters(model: Model) -> bool:
+    return isinstance(model, HuggingFace) and model.lora is not None

@@ -14,6 +14,7 @@ class Inspection:
     versions: dict[str, str]  # of the packages, with the device
     problems: dict[int, tuple[KeyPath, str]]  # by scenario: the key and the cause
     missing_ops: list[str]
+    frozen_groups: dict[int, list[int]]  # by scenario: those with only frozen members
 
 
 @dataclass

@@ -14,11 +14,12 @@ from harness.scenario import models as specs
 from harness.scenario import schema
 from harness.scenario.parameters import Parameter, declared_parameters, matching
 from harness.workload import dropout, models
+from harness.workload.hugging_face import HuggingFaceModel
+from harness.workload.rows import progressions
 
 Batch = tuple[torch.Tensor, ...]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_TOKENS_PER_ROW = 7
 _TEACHER_WIDTH = 16
 
 
@@ -30,14 +31,21 @@ class Task:
         self.spec = scenario.model
         self.is_built_in = not isinstance(self.spec, specs.HuggingFace | specs.Custom)
         self.dtype = DTYPES[scenario.precision]
-        self.hf_config = _hf_config(self.spec.config, folder) if isinstance(self.spec, specs.HuggingFace) else None
+        self.hf = HuggingFaceModel(self.spec, folder) if isinstance(self.spec, specs.HuggingFace) else None
 
     def build_model(self, phase: int) -> nn.Module:
-        """Each phase starts from other weights, so that a load that does nothing cannot match."""
-        # torch.manual_seed formats a stack trace for each kind of device that is not in use, which takes milliseconds.
-        set_seed = torch.manual_seed if torch.cuda.is_initialized() else torch.default_generator.manual_seed
-        set_seed(self.scenario.seed * 1000 + phase)
-        model = self._construct()
+        """Each phase starts from other weights, so that a load that does nothing cannot match.
+
+        Under adapters, those are what differs. A checkpoint need not hold their base, which a script loads anew.
+        """
+        if self.hf and specs.has_adapters(self.spec):
+            self._seed(0)
+            base = self.hf.build_base()
+            self._seed(phase)
+            model = self.hf.with_adapters(base)
+        else:
+            self._seed(phase)
+            model = self._construct()
         dropout.zero_rates(model)
         frozen = matching(self.spec.frozen, describe_parameters(model), ("model", "frozen"))
         for parameter in frozen:
@@ -55,10 +63,15 @@ class Task:
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         if self.is_built_in:
             return model(*batch)
+        if self.hf:
+            return self.hf.loss(model, batch)
         with dropout.WithoutDropout():
-            if self.hf_config is not None:
-                return model(input_ids=batch[0], labels=batch[0], use_cache=False).loss
             return model(*batch)
+
+    def _seed(self, phase: int) -> None:
+        # torch.manual_seed formats a stack trace for each kind of device that is not in use, which takes milliseconds.
+        set_seed = torch.manual_seed if torch.cuda.is_initialized() else torch.default_generator.manual_seed
+        set_seed(self.scenario.seed * 1000 + phase)
 
     def _construct(self) -> nn.Module:
         spec = self.spec
@@ -74,9 +87,8 @@ class Task:
             if not isinstance(model, nn.Module):
                 raise TypeError(f"{spec.build} returned {type(model).__name__}, not a torch.nn.Module")
             return model
-        from transformers import AutoModelForCausalLM
-
-        return AutoModelForCausalLM.from_config(self.hf_config, dtype=torch.float32, attn_implementation="eager")
+        assert self.hf
+        return self.hf.build_base()
 
     def _rows(self, step: int) -> Batch:
         spec, rows = self.spec, self.scenario.rows
@@ -92,10 +104,10 @@ class Task:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)  # the user's function may draw from the global generator
                 return _checked(spec.batch, look_up(spec.batch)(step, rows), rows)
-        vocab = spec.vocab if isinstance(spec, specs.Transformer) else self.hf_config.get_text_config().vocab_size  # type: ignore[union-attr]
-        # Arithmetic progressions: a model can learn them.
-        start, stride = (torch.randint(high, (rows, 1), generator=generator) for high in (vocab, 5))
-        return ((start + (stride + 1) * torch.arange(_TOKENS_PER_ROW)) % vocab,)
+        if isinstance(spec, specs.Transformer):
+            return (progressions(rows, spec.vocab, generator),)
+        assert self.hf
+        return self.hf.rows(rows, generator)
 
 
 def describe_parameters(model: nn.Module) -> list[Parameter]:
@@ -121,16 +133,3 @@ def _checked(function: str, batch: Any, rows: int) -> Batch:
     if not columns or not all(isinstance(column, torch.Tensor) and column.shape[:1] == (rows,) for column in columns):
         raise TypeError(f"{function} must return a tuple of tensors with {rows} rows each")
     return columns
-
-
-def _hf_config(source: dict[str, Any] | str, folder: Path) -> Any:
-    from transformers import AutoConfig
-
-    if isinstance(source, dict):
-        if "model_type" not in source:
-            raise ValueError("the config needs a 'model_type', such as llama")
-        config = AutoConfig.for_model(**source)
-    else:
-        config = AutoConfig.from_pretrained(folder / source if (folder / source).exists() else source)
-    dropout.zero_named_rates(config)
-    return config

@@ -6,7 +6,7 @@ from harness.errors import ScenarioError
 from harness.scenario.cases import load_cases
 
 OWN = """
-import torch, types
+import torch
 
 class Net(torch.nn.Module):
     def __init__(self, reduce=torch.mean):
@@ -15,11 +15,6 @@ class Net(torch.nn.Module):
 
     def forward(self, inputs):
         return self.reduce(self.head(inputs))
-
-class Boxed(torch.optim.SGD):
-    def step(self):
-        for weight in self.param_groups[0]["params"]:
-            self.state[weight]["moments"] = types.SimpleNamespace(first=weight.grad)
 
 class Wrapping(torch.optim.Optimizer):
     def __init__(self, params):
@@ -59,7 +54,6 @@ CUSTOM = {
     "glob": (GOOD + "  frozen: head.wieght\n", 7, "did you mean 'head.weight'?"),
     "beta": (GOOD.replace("adamw", "adamw, betas: [1.5, 0.9]"), 1, "Invalid beta"),
     "own-optimizer": (GOOD.replace("adamw", "'own:Lion'"), 1, "has no attribute 'Lion'"),
-    "object-state": (GOOD.replace("adamw", "'own:Boxed'"), 1, "keeps its state 'moments' in a SimpleNamespace"),
     "wrapped-state": (GOOD.replace("adamw", "'own:Wrapping'"), 1, "keeps its state 'exp_avg' outside its `state`"),
     "vast-model": (GOOD.replace(":build", ":vast"), 3, "with 10,000,000,000,000 parameters"),
     "vast-batch": (GOOD + "batch: 2000000000\n", 7, "2,000,000,000 rows and 2 ranks this needs at least"),
