@@ -19,7 +19,7 @@ def run_conversion(paths: PhasePaths, folder: Path) -> list[str]:
     run_setup(paths, None)
     if "universal" in active_fixes(paths.scenario):
         with under_test("converting"):
-            convert(paths.native, paths.universal, workers=1, durable=False)
+            convert(paths.native, paths.universal, durable=False)
         return []
     with under_test("converting with the stock converter"):
         return stock_converter.convert(paths.native, paths.universal)

@@ -30,6 +30,7 @@ class Recorder:
         self.writer = RecordWriter(paths.folder, rank, limits.large_bytes)
         self.between_checks = limits.records_between_checks(engine.elements, layout)
         self.uses_digests = engine.elements >= limits.digests_from and layout.tp == 1
+        self.shares_weights = self.uses_digests and layout.zero in (1, 2)
         self._moments = set(plan.moments)
         self._unchecked = 0
         self._spent, self._may_be_removing = spent_folder(paths.work), False
@@ -58,7 +59,10 @@ class Recorder:
         with stage("capturing", "harness"):
             self._wait_for_room()
             self.writer.pending.gradient_norm = self.engine.gradient_norm()
-            self.writer.finish(moment, self.engine.pieces(), functools.partial(self._is_digest_enough, moment))
+            pieces = self.engine.pieces()
+            if self.shares_weights and self._starts_a_step(moment):
+                pieces = self.writer.sharing_weights(pieces, lambda name: name not in self._kept_at(moment))
+            self.writer.finish(moment, pieces, functools.partial(self._is_digest_enough, moment))
         self._unchecked += 1
         if self._unchecked == self.between_checks:
             wait_for_the_checks()
@@ -78,11 +82,14 @@ class Recorder:
         if moment == BUILT:
             return piece.value.dtype == self.dtype  # else the engine will round it
         # For a comparison bit for bit, a digest will do. Only the reference needs values.
-        starts_a_step = isinstance(moment, int) and moment + 1 in self.plan.predicted
+        starts_a_step = self._starts_a_step(moment)
         if state not in (WORKING, FROZEN):
             return not (starts_a_step or moment in self.plan.predicted)
         is_replica = piece.region.rank > 0 and piece.region.count == math.prod(piece.shape or ())
         return is_replica or not starts_a_step
+
+    def _starts_a_step(self, moment: MomentName) -> bool:
+        return isinstance(moment, int) and moment + 1 in self.plan.predicted
 
     def _kept_at(self, moment: MomentName) -> Container[str]:
         return self.keep.get(self.plan.step_of(moment), ())
