@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from harness.bounds.prediction import Prediction
@@ -59,7 +59,7 @@ class Conversion(Evidence):
 
     @staticmethod
     def phases(scenario: Scenario) -> Iterable[int]:
-        return [index for index, following in enumerate(scenario.phases[1:]) if following.resume == "universal"]
+        return filter(scenario.is_converted, range(len(scenario.phases)))
 
 
 @dataclass
@@ -73,9 +73,18 @@ class Save(Evidence):
 @dataclass
 class Load(Evidence):
     saved: Snapshot
-    saved_settings: dict[Key, Any]  # as the config of the phase before declared them
     fresh: Snapshot | None  # just before the load, if the driver lets that be seen
     loaded: Snapshot
+
+
+@dataclass
+class Answers(Evidence):
+    """What the engine's public getters gave before the save and after the load, beside the live state then."""
+
+    saved: Snapshot
+    before: Snapshot
+    loaded: Snapshot
+    after: Snapshot
 
 
 @dataclass

@@ -43,7 +43,7 @@ class Findings:
         applied = [step for step in self.steps if not step.skipped]
         return {
             "steps": len(self.steps),
-            "steps_clipped": sum(0 < scenario.clip < step.reference_gradient_norm for step in applied),
+            "steps_clipped": sum(0 < scenario.clip_in(step.phase) < step.reference_gradient_norm for step in applied),
             "steps_with_learning_rate": sum(all(step.reference_lr) for step in applied),
             "steps_skipped": len(self.steps) - len(applied),
             "matrices_across_partitions": len(self.split_flat),
@@ -66,24 +66,29 @@ class Findings:
         return [
             f"every step up to the end of phase {phase} overflowed and was skipped"
             for phase, skipped in self.skipped_by_save.items()
-            if skipped == scenario.steps_before(phase + 1)
+            if skipped == scenario.steps_counted(phase)
         ]
 
     def _idle_steps(self, scenario: Scenario) -> list[str]:
-        counts, found = self.exercised(scenario), []
-        largest = max(step.reference_gradient_norm for step in self.steps)
-        if largest == 0:
-            found.append("every gradient was zero, so no state of the optimizer could show a loss")
-        elif scenario.clip and not counts["steps_clipped"]:
-            found.append(
-                f"the clip never fired: the largest gradient norm was {largest:.3g}, and clip is {scenario.clip:g}"
-            )
+        if max(step.reference_gradient_norm for step in self.steps) == 0:
+            found = ["every gradient was zero, so no state of the optimizer could show a loss"]
+        else:
+            found = self._idle_clips(scenario)
         for phase in sorted({step.phase for step in self.steps}):
             own = [step for step in self.steps if step.phase == phase]
             if all(step.skipped for step in own):
                 found.append(f"every step of phase {phase} overflowed and was skipped")
             elif not any(all(step.reference_lr) and not step.skipped for step in own):
                 found.append(f"no step of phase {phase} had a learning rate above zero in every group")
+        return found
+
+    def _idle_clips(self, scenario: Scenario) -> list[str]:
+        found = []
+        for clip in dict.fromkeys(scenario.clip_in(step.phase) for step in self.steps):
+            steps = [step for step in self.steps if scenario.clip_in(step.phase) == clip]
+            if clip and not any(clip < step.reference_gradient_norm and not step.skipped for step in steps):
+                largest = max(step.reference_gradient_norm for step in steps)
+                found.append(f"the clip never fired: the largest gradient norm was {largest:.3g}, and clip is {clip:g}")
         return found
 
     def unchecked(self, scenario: Scenario) -> str | None:

@@ -23,6 +23,7 @@ class CheckKind:
     exact: Literal["always", "never", "where the steps round alike"] = "always"
     spoils: tuple[str, ...] = ()  # the checks that may fail afterwards, merely because this one did
     echoes_unless_exact: tuple[str, ...] = ()  # the checks whose failure it may repeat, in their phase or later
+    why_not_in: Callable[[Scenario, int], str | None] = lambda scenario, phase: None  # a phase that it cannot judge
 
     @property
     def blame(self) -> str:
@@ -30,7 +31,8 @@ class CheckKind:
 
     def phases(self, scenario: Scenario) -> set[int]:
         """Those in which a whole run owes it."""
-        return {phase for evidence in self.compares for phase in evidence.phases(scenario)}
+        phases = {phase for evidence in self.compares for phase in evidence.phases(scenario)}
+        return {phase for phase in phases if not self.why_not_in(scenario, phase)}
 
 
 def with_remark(found: Difference, remark: str) -> Difference:

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from harness.checks import KINDS
-from harness.checks.evidence import Conversion, Evidence, Load, PredictedStep, Save, Start, StepPair
+from harness.checks.evidence import Answers, Conversion, Evidence, Load, PredictedStep, Save, Start, StepPair
 from harness.reference.semantics import Semantics
 from harness.scenario.schema import Scenario
 from harness.state.names import BUILT, FRESH, SAVED, MomentName
+
+# At these two moments a rank writes down what the engine's getters answer, and not its own pieces.
+ASKED_BEFORE_SAVE, ASKED_AFTER_LOAD = "asked-before-save", "asked-after-load"
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,13 @@ class PhasePlan:
     last: int  # the step up to which it trains on
     moments: list[MomentName]  # in order
     predicted: range  # the steps that the reference takes too
+    is_repeated: bool  # whether a later phase must repeat the steps after the save bit for bit
 
     def step_of(self, moment: MomentName) -> int:
         """How many steps have been taken by then."""
         if isinstance(moment, int):
             return moment
-        return self.end if moment == SAVED else self.start
+        return self.end if moment in (ASKED_BEFORE_SAVE, SAVED) else self.start
 
 
 def needed_evidence(scenario: Scenario) -> set[type[Evidence]]:
@@ -33,25 +37,31 @@ def needed_evidence(scenario: Scenario) -> set[type[Evidence]]:
 
 def plan_of(scenario: Scenario, phase: int, semantics_of: Callable[[Scenario, int], Semantics]) -> PhasePlan:
     needs = needed_evidence(scenario)
-    start, end = scenario.steps_before(phase), scenario.steps_before(phase + 1)
-    resumes, saves = phase > 0, phase + 1 < len(scenario.phases)
-    last = scenario.steps_before(phase + 2) if StepPair in needs else end
+    start, end = scenario.steps_before(phase), scenario.steps_through(phase)
+    resumes, resumers = phase > 0, scenario.resumers_of(phase)
+    followers = [later for later in resumers if scenario.loads_everything(later)] if StepPair in needs else []
+    last = max(map(scenario.steps_through, followers), default=end)
     moments: list[MomentName] = []
     if not resumes and Start in needs:
         moments.append(BUILT)
     if resumes and Load in needs and scenario.frontend != "trainer":  # which builds and loads in one call
         moments.append(FRESH)
-    if PredictedStep in needs or (resumes and StepPair in needs):
-        moments += range(start, end + 1)
-    else:
-        if (Load if resumes else Start) in needs:
-            moments.append(start)
-        if saves and needs & {Conversion, Save, Load, StepPair}:
-            moments.append(end)
-    if saves and Save in needs:
+    is_followed = PredictedStep in needs or (resumes and StepPair in needs)
+    if is_followed or (Load if resumes else Start) in needs:
+        moments.append(start)
+    if resumes and Answers in needs:
+        moments.append(ASKED_AFTER_LOAD)
+    if is_followed:
+        moments += range(start + 1, end + 1)
+    elif resumers and needs & {Conversion, Save, Load, StepPair}:
+        moments.append(end)
+    if resumers and Answers in needs:
+        moments.append(ASKED_BEFORE_SAVE)
+    if resumers and Save in needs:
         moments.append(SAVED)
     moments += range(end + 1, last + 1)
-    # Steps that the next phase repeats bit for bit are compared with those, and need no reference of their own.
-    is_repeated = saves and semantics_of(scenario, phase + 1).rounds_as_before
-    predicted = range(start + 1, (end if is_repeated else last) + 1) if PredictedStep in needs else range(0)
-    return PhasePlan(start, end, last, moments, predicted)
+    # Steps that a later phase repeats bit for bit are compared with those, and need no reference of their own.
+    repeats = [later for later in followers if semantics_of(scenario, later).rounds_as_before]
+    last_predicted = max((scenario.steps_through(later) for later in followers if later not in repeats), default=end)
+    predicted = range(start + 1, last_predicted + 1) if PredictedStep in needs else range(0)
+    return PhasePlan(start, end, last, moments, predicted, bool(repeats))

@@ -31,7 +31,7 @@ def command(json_file: Path | None) -> None:
         fix = registry.record(status.name)
         state = "applies" if status.state == "applied" else status.state
         terminal.say(f"{fix.name}: {state}{'; ' + status.detail if status.detail else ''}", "bold")
-        facts = [fix.wrong, f"Tested with DeepSpeed {fix.tested}.", f"Can go when {fix.remove_when}", fix.link]
+        facts = [fix.wrong, f"Tested with {fix.package_name} {fix.tested}.", f"Can go when {fix.remove_when}", fix.link]
         terminal.lines([fact for fact in facts if fact] + [""], indent=2)
         listed.append(asdict(status) | {"wrong": fix.wrong, "tested": fix.tested, "link": fix.link})
     if json_file:

@@ -7,7 +7,6 @@ import functools
 from harness.drivers.run import RankRun
 from harness.engines.engine import Engine
 from harness.stages import under_test
-from harness.state.names import FRESH
 
 
 def train(run: RankRun) -> None:
@@ -16,14 +15,15 @@ def train(run: RankRun) -> None:
         engine.build()
     run.recorder.watch()
     if run.resume_from:
-        run.recorder.write(FRESH)
+        run.before_loading()
+        older = run.paths.link_to_older
         with under_test("loading"):
-            engine.load(run.resume_from)
-    run.recorder.write(run.start)
+            engine.load(run.resume_from, older.name if older else None)
+    run.before_training()
     for step in run.steps:
         with under_test(f"step {step}"):
             engine.step(run.micro_batches(step), functools.partial(run.loss, step=step))
-        run.recorder.write(step)
+        run.after_step(step)
         if step == run.save_step:
             with under_test("saving"):
                 engine.save(run.paths.saves)

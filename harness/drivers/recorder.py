@@ -68,6 +68,12 @@ class Recorder:
             wait_for_the_checks()
             self._unchecked, self._may_be_removing = 0, True
 
+    def write_answers(self, moment: str) -> None:
+        """They are few, so the checks are not waited for."""
+        if moment in self._moments:
+            with stage("capturing", "harness"):
+                self.writer.finish(moment, self.engine.answers())
+
     def _wait_for_room(self) -> None:
         """The runner removes checked records while the ranks step. New ones must not pile up beside them."""
         deadline = time.monotonic() + _LONGEST_REMOVAL

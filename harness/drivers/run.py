@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from harness.checks.plan import plan_of
+from harness.checks.plan import ASKED_AFTER_LOAD, ASKED_BEFORE_SAVE, plan_of
 from harness.drivers.recorder import Recorder
 from harness.engines import semantics_of
 from harness.engines.deepspeed.rank import DeepSpeedRank
 from harness.scenario.capacity import Limits
 from harness.scenario.paths import PhasePaths
 from harness.stages import stage
-from harness.state.names import SAVED
+from harness.state.names import FRESH, SAVED
 from harness.workload.tasks import Batch, Task
 
 
@@ -37,12 +37,23 @@ class RankRun:
     @property
     def resume_from(self) -> Path | None:
         """The folder that the driver's load is given."""
-        before = PhasePaths(self.paths.work, self.scenario, self.index - 1)
-        return (before.universal if self.phase.resume == "universal" else before.native).parent if self.index else None
+        return (self.paths.link_to_older or self.paths.loaded).parent if self.index else None
+
+    def before_loading(self) -> None:
+        self.recorder.write(FRESH)
+
+    def before_training(self) -> None:
+        self.recorder.write(self.start)
+        self.recorder.write_answers(ASKED_AFTER_LOAD)
+
+    def after_step(self, step: int) -> None:
+        self.recorder.write(step)
+        if step == self.save_step:
+            self.recorder.write_answers(ASKED_BEFORE_SAVE)
 
     def after_saving(self) -> None:
         self.recorder.write(SAVED)
-        if self.plan.last > self.plan.end and semantics_of(self.scenario, self.index + 1).rounds_as_before:
+        if self.plan.is_repeated:
             self.engine.round_as_after_a_load()
 
     def micro_batches(self, step: int) -> list[Batch]:

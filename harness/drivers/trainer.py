@@ -40,8 +40,11 @@ class _ScenarioTrainer(Trainer):
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if self.run.engine.has_torch_scheduler and self.lr_scheduler is None:  # type: ignore[has-type]
-            self.lr_scheduler = self.run.engine.torch_scheduler(self.run.engine.optimizer.client or optimizer)
+        spec, engine = self.run.scenario.scheduler, self.run.engine
+        if spec and engine.has_torch_scheduler and self.lr_scheduler is None:  # type: ignore[has-type]
+            # Trainer hands its own schedules the prepared optimizer. A script that adds another has its own in hand.
+            own = self.optimizer if spec.type.startswith("transformers") else engine.optimizer.client
+            self.lr_scheduler = engine.torch_scheduler(optimizer or own)
         return super().create_scheduler(num_training_steps, optimizer)
 
 
@@ -52,10 +55,10 @@ class _Recording(TrainerCallback):
     def on_train_begin(self, *arguments: Any, **keywords: Any) -> None:
         self.run.engine.adopt(self.trainer.model_wrapped, outer_scheduler=self.trainer.lr_scheduler)
         self.run.recorder.watch()
-        self.run.recorder.write(self.run.start)
+        self.run.before_training()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
-        self.run.recorder.write(state.global_step)
+        self.run.after_step(state.global_step)
         control.should_save = state.global_step == self.run.save_step
         control.should_training_stop = state.global_step >= self.run.steps[-1]
 
@@ -83,14 +86,14 @@ def _arguments(run: RankRun) -> TrainingArguments:
         use_cpu=run.device.type == "cpu",
         per_device_train_batch_size=config["train_micro_batch_size_per_gpu"],
         gradient_accumulation_steps=run.phase.accumulate,
-        max_grad_norm=scenario.clip,
+        max_grad_norm=scenario.clip_in(run.index),
         learning_rate=first_lr if peak == "auto" else peak,
         adam_beta1=beta1,
         adam_beta2=beta2,
         adam_epsilon=optimizer.get("eps", 1e-8),
         weight_decay=optimizer.get("weight_decay", 0.0),
         warmup_steps=schedule.get("warmup_num_steps", 0),
-        max_steps=schedule.get("total_num_steps", scenario.steps_before(len(scenario.phases))),
+        max_steps=schedule.get("total_num_steps", scenario.last_step),
         lr_scheduler_type="constant",
         bf16=scenario.precision == "bf16",
         fp16=scenario.precision == "fp16",

@@ -29,10 +29,14 @@ class Engine(Protocol):
 
     def save(self, folder: Path) -> None: ...
 
-    def load(self, folder: Path) -> None: ...
+    def load(self, folder: Path, tag: str | None) -> None:
+        """As much as its phase asks for, of the folder's newest save or of the one that `tag` names."""
 
     def pieces(self) -> list[Piece]:
         """All the state that this rank holds, as views. Read-only, and with no communication."""
+
+    def answers(self) -> list[Piece]:
+        """What its public getters of whole tensors give, or the text of their failure. All ranks call it together."""
 
     def gradient_norm(self) -> float | None:
         """Of the last step, as the engine reports it."""

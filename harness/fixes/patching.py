@@ -35,13 +35,18 @@ class Fix:
     wrong: str
     remove_when: str
     can_matter: Callable[[Scenario], bool]  # whether it can decide that scenario's verdict, and so may be its cure
-    wraps: Callable[[], dict[str, Wrapper]]  # by "module:Class.method". A function, so that it may import torch
+    wraps: Callable[[], dict[str, Wrapper]] = dict  # by "module:Class.method". A function, so that it may import torch
     is_wanted: Callable[[Scenario], bool] = lambda scenario: True  # false where a scenario asks for stock behaviour
     uses: tuple[str, ...] = ()  # upstream names that the wrappers call
     wraps_on_import: dict[str, Wrapper] = field(default_factory=dict)  # in packages that the script may never import
     link: str | None = None
-    tested: str = ">=0.19.9,<=0.20.3"  # DeepSpeed releases
+    package: Literal["deepspeed", "accelerate"] = "deepspeed"  # applying a fix imports only the first
+    tested: str = ">=0.19.9,<=0.20.3"  # releases of that package
     needed: str = ""  # the releases that have the defect, if some are known not to
+
+    @property
+    def package_name(self) -> str:
+        return {"deepspeed": "DeepSpeed", "accelerate": "Accelerate"}[self.package]
 
 
 @dataclass(frozen=True)

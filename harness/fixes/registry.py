@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.metadata
+import sys
 import warnings
 from collections.abc import Iterable
 
+import wrapt
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
@@ -31,7 +34,7 @@ def active_fixes(scenario: Scenario) -> list[str]:
 def apply(names: str | Iterable[str] = "all", *, untested: bool = False, warn: bool = True) -> list[FixStatus]:
     """Applies the named fixes to this process, and says of each what became of it. Calling it again is harmless.
 
-    A fix is left off, with a warning, where it does not recognise the installed code. That includes a DeepSpeed newer
+    A fix is left off, with a warning, where it does not recognise the installed code. That includes a release newer
     than it was tested with, which may have mended the defect: once `roundtrip run` passes there, set `untested`.
     """
     wanted = requested_fixes(names)
@@ -40,8 +43,13 @@ def apply(names: str | Iterable[str] = "all", *, untested: bool = False, warn: b
         if found.state == "not applied":
             _install(record(name))
         if warn and found.state == "unsupported":
-            warnings.warn(f"optim-roundtrip fix {name} is off: {found.detail}", RuntimeWarning, stacklevel=2)
+            # Of an Accelerate that the script does not use, it hears nothing.
+            wrapt.register_post_import_hook(functools.partial(_warn_that_it_is_off, found), record(name).package)
     return status(wanted)
+
+
+def _warn_that_it_is_off(found: FixStatus, package: object) -> None:
+    warnings.warn(f"optim-roundtrip fix {found.name} is off: {found.detail}", RuntimeWarning, stacklevel=4)
 
 
 def revert(names: str | Iterable[str] = "all") -> None:
@@ -54,25 +62,47 @@ def revert(names: str | Iterable[str] = "all") -> None:
 
 def status(names: str | Iterable[str] = "all") -> list[FixStatus]:
     """The state of each fix for the installed versions. Changes nothing."""
-    return [_status(name) for name in requested_fixes(names)]
+    return [_for_this_script(_status(name)) for name in requested_fixes(names)]
+
+
+def _for_this_script(found: FixStatus) -> FixStatus:
+    fix = record(found.name)
+    if found.state == "unsupported" and fix.package not in sys.modules:
+        return FixStatus(found.name, "not applied", f"{fix.package_name} is not in use here, and {found.detail}")
+    return found
 
 
 def _status(name: str, untested: bool = False) -> FixStatus:
-    import deepspeed
-
-    fix, version = record(name), Version(deepspeed.__version__).base_version
+    fix = record(name)
+    if (version := _version_of(fix.package)) is None:
+        return FixStatus(name, "not needed", f"{fix.package_name} is not installed")
+    release = f"{fix.package_name} {version}"
     if not _is_among(version, fix.needed):
-        return FixStatus(name, "not needed", f"DeepSpeed {version} does not have the defect")
+        return FixStatus(name, "not needed", f"{release} does not have the defect")
     if any(clause.startswith(">=") and not _is_among(version, clause) for clause in fix.tested.split(",")):
-        return FixStatus(name, "unsupported", f"DeepSpeed {version} is older than those tested, {fix.tested}")
+        return FixStatus(name, "unsupported", f"{release} is older than those tested, {fix.tested}")
     if missing := _unrecognised.get(name) or next(filter(_is_missing, (*fix.wraps(), *fix.uses)), None):
         return FixStatus(name, "unsupported", f"the installed code has no {missing}")
-    caveat = "" if _is_among(version, fix.tested) else f"DeepSpeed {version} is newer than those tested, {fix.tested}"
+    caveat = "" if _is_among(version, fix.tested) else f"{release} is newer than those tested, {fix.tested}"
     if name in _applied:
         return FixStatus(name, "applied", caveat)
     if caveat and not untested:
         return FixStatus(name, "unsupported", f"{caveat}; if `roundtrip run` passes with it, pass untested=True")
     return FixStatus(name, "not applied", caveat)
+
+
+def _version_of(package: str) -> str | None:
+    module = importlib.import_module(package) if package == "deepspeed" else sys.modules.get(package)
+    version = getattr(module, "__version__", None) or _installed_version(package)
+    return version and Version(version).base_version
+
+
+@functools.cache
+def _installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 @functools.cache  # every rank asks several times for each fix

@@ -22,13 +22,15 @@ class Gradients:
         models: Models,
         state: Snapshot,
         batches: list[list[Batch]],
+        clip: float,
         loss_scale: float,
         on_progress: Callable[[str], None],
     ) -> None:
-        self.models, self.state, self.batches, self.loss_scale = models, state, batches, loss_scale
+        self.models, self.state, self.batches = models, state, batches
+        self.clip, self.loss_scale = clip, loss_scale
         self.dtype, self.on_progress = models.task.dtype, on_progress
         on_progress("the gradient")
-        self.exact = models.run(models.exact, state, batches)
+        self.exact = models.run(models.exact, state, batches, clip)
         if not models.is_known_to_repeat:
             self._require_that_it_repeats()
             models.is_known_to_repeat = True
@@ -36,7 +38,7 @@ class Gradients:
         self._norm_noise = dict.fromkeys(self.exact.gradients, 0.0)
         self._buffer_noise = dict.fromkeys(self.exact.buffers, 0.0)
         self._loss_noise = self._raw_norm_noise = 0.0
-        self._measure(models.run(models.working, state, batches, loss_scale=loss_scale))
+        self._measure(models.run(models.working, state, batches, clip, loss_scale=loss_scale))
 
     def measure_more(self) -> None:
         if not self.models.task.is_built_in:
@@ -44,13 +46,13 @@ class Gradients:
         generator = torch.Generator(self.models.device).manual_seed(0)
         for probe in range(rounding.PROBES):
             self.on_progress(f"the gradient's noise, probe {probe + 1} of {rounding.PROBES}")
-            self._measure(self.models.run(self.models.exact, self.state, self.batches, dither=generator))
+            self._measure(self.models.run(self.models.exact, self.state, self.batches, self.clip, dither=generator))
 
     def may_overflow(self) -> bool:
         """Whether the working precision overflows at this loss scale, or comes near enough for the order to matter."""
         # A rank's gradient is averaged after it is computed, so it is DP times its share.
         scale = self.loss_scale * len(self.batches) * 2
-        norm = self.models.run(self.models.working, self.state, self.batches, loss_scale=scale).norm
+        norm = self.models.run(self.models.working, self.state, self.batches, self.clip, loss_scale=scale).norm
         return not norm < float("inf")
 
     def bound(self, name: str) -> float:
@@ -68,9 +70,7 @@ class Gradients:
         return rounding.norm_margin(elements) * noise + scalings + few_elements
 
     def raw_norm_bound(self) -> float:
-        clipped = self.norm_bound(list(self.exact.gradients)) / clip_factor(
-            self.exact.norm, self.models.task.scenario.clip
-        )
+        clipped = self.norm_bound(list(self.exact.gradients)) / clip_factor(self.exact.norm, self.clip)
         summing = rounding.UPDATE_ROUNDINGS * rounding.unit(torch.float32) * self.exact.norm
         return clipped + summing + rounding.margin(1) * self._raw_norm_noise
 
@@ -89,7 +89,7 @@ class Gradients:
         exact = self.exact.gradients
         length = sum(self.exact.squares.values()) ** 0.5
         for seed in range(rounding.PROBES if self.exact.drew_random_numbers else 1):
-            again = self.models.run(self.models.exact, self.state, self.batches, seed=seed + 1).gradients
+            again = self.models.run(self.models.exact, self.state, self.batches, self.clip, seed=seed + 1).gradients
             change = sum(rounding.square_sum(again.pop(name).sub_(exact[name])) for name in exact) ** 0.5
             if change > rounding.UPDATE_ROUNDINGS * rounding.unit(torch.float32) * length:  # threads may reorder a sum
                 raise HarnessError(

@@ -37,7 +37,7 @@ def check_intake(gradients: Gradients, after: Moment, steps: list[GroupStep], ha
 
 
 def _check(gradients: Gradients, after: Moment, steps: list[GroupStep], has_norm: bool) -> CheckedIntake:
-    exact, clip = gradients.exact, gradients.models.task.scenario.clip
+    exact, clip = gradients.exact, gradients.clip
     buffers = {(name, BUFFER): Prediction(own, gradients.buffer_bound(name)) for name, own in exact.buffers.items()}
     checked = CheckedIntake(Prediction(exact.loss, gradients.loss_bound()).compare(LOSS, after.loss))
     checked.forward.add(compare_predictions(buffers, after.state))

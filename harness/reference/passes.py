@@ -63,19 +63,20 @@ class Models:
         model: nn.Module,
         state: Snapshot,
         batches: list[list[Batch]],
+        clip: float,
         *,
         loss_scale: float = 1.0,
         dither: torch.Generator | None = None,
         seed: int = 0,
     ) -> Pass:
         try:
-            return self._run(model, state, batches, loss_scale, dither, seed)
+            return self._run(model, state, batches, clip, loss_scale, dither, seed)
         except Exception as error:
             if self.task.is_built_in or isinstance(error, MemoryError | torch.OutOfMemoryError):
                 raise
             if model is self.exact and not self._lacks_fp64:
                 self._lacks_fp64 = True
-                return self.run(model, state, batches, loss_scale=loss_scale, dither=dither, seed=seed)
+                return self.run(model, state, batches, clip, loss_scale=loss_scale, dither=dither, seed=seed)
             precision = "fp64" if model is self.exact else self.task.scenario.precision
             cause = str(error).strip().partition("\n")[0]
             raise HarnessError(
@@ -90,6 +91,7 @@ class Models:
         model: nn.Module,
         state: Snapshot,
         batches: list[list[Batch]],
+        clip: float,
         loss_scale: float,
         dither: torch.Generator | None,
         seed: int,
@@ -129,7 +131,7 @@ class Models:
         sums = {name: totals.sums[name] if name in totals.sums else torch.zeros_like(trained[name]) for name in trained}
         squares = {name: sum(map_chunks(rounding.square_sum, total)) for name, total in sums.items()}
         norm = sum(squares.values()) ** 0.5 / loss_scale
-        factor = clip_factor(norm, self.task.scenario.clip) / loss_scale
+        factor = clip_factor(norm, clip) / loss_scale
         is_fp64 = model is self.exact
         buffers = model.named_buffers(remove_duplicate=False)
         return Pass(

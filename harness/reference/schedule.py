@@ -2,45 +2,50 @@
 
 from __future__ import annotations
 
-import math
+import copy
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from harness.scenario.schema import Scenario
+from harness.reference.formulas import FormulaScheduler
+from harness.scenario.loads import LoadOptions
+from harness.scenario.schema import Scenario, Scheduler
 from harness.state.values import plain
 from harness.workload.optimizers import full_options, has_class
+from harness.workload.schedulers import build_scheduler
+
+
+class PartialLoad(NamedTuple):
+    """A resume that left out the optimizer or the scheduler, of a save after `applied` steps."""
+
+    options: LoadOptions
+    applied: int
 
 
 class Schedule:
-    def __init__(self, scenario: Scenario) -> None:
-        self.scheduler = scenario.scheduler
+    """Runs the scheduler on a stand-in for the optimizer. Steps are counted since the optimizer's state was new."""
+
+    def __init__(self, scenario: Scenario, partial_loads: tuple[PartialLoad, ...] = ()) -> None:
+        self.scenario, self.scheduler, self.partial_loads = scenario, scenario.scheduler, partial_loads
         self.declared = [full_options(scenario, group) for group in scenario.optimizer]
-        # A scheduler finds out from an optimizer's defaults whether it has a momentum, and a mix has no defaults.
+        # A scheduler finds out from an optimizer's defaults whether it has a momentum, and a mix has only a rate there.
         is_uniform = len({group.type for group in scenario.optimizer}) == 1 and has_class(scenario.optimizer[0])
-        self.defaults = self.declared[0] if is_uniform else {}
-        self.history: list[list[dict[str, Any]]] = []
-        if self.scheduler and self.scheduler.type not in _FORMULAS:
-            groups = [{**options, "params": [torch.zeros(1)]} for options in self.declared]
-            self.stand_in = torch.optim.Optimizer(groups, dict(self.defaults))
-            self.torch_scheduler = getattr(torch.optim.lr_scheduler, self.scheduler.type)(
-                self.stand_in, **self.scheduler.options
-            )
+        self.defaults = {"lr": self.declared[0].get("lr")} | (self.declared[0] if is_uniform else {})
+        # The first phase's processes set the pace, and a resumed run must keep it.
+        self.ticks = scenario.phases[0].ranks if scenario.prepares_scheduler else 1
+        if self.scheduler:
+            self._start(self.scheduler)
+            for load in partial_loads:
+                self._resume(self.scheduler, load)
 
     def options(self, applied: int) -> list[dict[str, Any]]:
         """Each group's options for the step that follows `applied` steps."""
         if self.scheduler is None:
             return self.declared
-        if self.scheduler.type not in _FORMULAS:
-            return self._from_torch(applied)
-        formula = _FORMULAS[self.scheduler.type]
-        scheduled = []
-        for index, options in enumerate(self.declared):
-            own = {k: v[index] if isinstance(v, list) else v for k, v in self.scheduler.options.items()}
-            changes = formula(applied, options["lr"], own)
-            scheduled.append(options | {k: v for k, v in changes.items() if k == "lr" or k in self.defaults})
-        return scheduled
+        while applied > self._applied:
+            self._step()
+        return self._history[applied]
 
     def scheduled(self, index: int, applied: int) -> set[str]:
         """The options of a group that the scheduler sets around the step that follows `applied` steps."""
@@ -55,85 +60,47 @@ class Schedule:
         }
         return changed | {"lr"}
 
-    def _from_torch(self, applied: int) -> list[dict[str, Any]]:
-        while len(self.history) <= applied:
-            if self.history:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # that the stand-in itself never steps
-                    self.torch_scheduler.step()
-            groups = self.stand_in.param_groups
-            self.history.append([{name: group[name] for name in group if name != "params"} for group in groups])
-        return self.history[applied]
+    def _start(self, spec: Scheduler) -> None:
+        groups = [{**copy.deepcopy(options), "params": [torch.zeros(1)]} for options in self.declared]
+        self._stand_in = torch.optim.Optimizer(groups, copy.deepcopy(self.defaults))
+        self._stepper: Any
+        if spec.is_deepspeeds:
+            self._stepper = FormulaScheduler(spec, self._stand_in)
+        else:
+            self._stepper = build_scheduler(spec, self._stand_in, self.ticks)
+        is_torchs = isinstance(self._stepper, torch.optim.lr_scheduler.LRScheduler)
+        if self.scenario.frontend == "accelerate" and spec.is_imported and not is_torchs:
+            raise TypeError(f"Accelerate takes only torch's LRScheduler, and this is a {type(self._stepper).__name__}")
+        self._applied = 0
+        self._history = {0: self._held()}
 
+    def _resume(self, spec: Scheduler, load: PartialLoad) -> None:
+        """As in plain PyTorch: a group's rate is the optimizer's state, and loading a scheduler does not set it."""
+        groups, state = self.options(load.applied), self._stepper.state_dict()
+        self._start(spec)
+        if load.options.takes_optimizer:
+            self._applied = load.applied
+            for group, saved in zip(self._stand_in.param_groups, groups, strict=True):
+                group.update(saved)
+        if load.options.takes_scheduler:
+            self._stepper.load_state_dict(state)
+        self._history = {self._applied: self._held()}
 
-def _ramp(applied: int, options: dict[str, Any]) -> tuple[float, int, int]:
-    """The share of the warm-up that is done, the scheduler's step index, and the warm-up's length.
+    def _step(self) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the stand-in itself never steps
+            for _ in range(self.ticks):
+                if not self._has_ended():
+                    self._stepper.step()
+        self._applied += 1
+        self._history[self._applied] = self._held()
 
-    The index is one behind the steps applied, so the first two steps both run at the lowest rate.
-    """
-    index, length = applied - 1, max(2, options.get("warmup_num_steps", 1000))
-    if index <= 0 or index >= length:
-        return float(index > 0), index, length
-    is_linear = options.get("warmup_type") == "linear"
-    return (index / length if is_linear else math.log(index + 1, length)), index, length
+    def _has_ended(self) -> bool:
+        """Accelerate does not tick a one-cycle schedule beyond its end."""
+        end = getattr(self._stepper, "total_steps", None)
+        return self.scenario.prepares_scheduler and end is not None and self._stepper._step_count > end
 
-
-def _between(share: float, own_lr: float, options: dict[str, Any], default_peak: float) -> dict[str, Any]:
-    low, high = options.get("warmup_min_lr", 0.0), options.get("warmup_max_lr", default_peak)
-    return {"lr": low + ((own_lr if high in ("auto", None) else high) - low) * share}
-
-
-def _warmup(applied: int, own_lr: float, options: dict[str, Any]) -> dict[str, Any]:
-    return _between(_ramp(applied, options)[0], own_lr, options, own_lr)
-
-
-def _warmup_decay(applied: int, own_lr: float, options: dict[str, Any]) -> dict[str, Any]:
-    share, index, length = _ramp(applied, options)
-    if index >= length:
-        total = options["total_num_steps"]
-        share = max(0, total - index) / max(1, total - length)
-    return _between(share, own_lr, options, 1e-3)
-
-
-def _warmup_cosine(applied: int, own_lr: float, options: dict[str, Any]) -> dict[str, Any]:
-    share, index, length = _ramp(applied, options)
-    floor = options.get("warmup_min_ratio", 0.0) if index >= 0 else 0.0
-    if index >= length:
-        progress = min(1.0, (applied - length) / max(1, options["total_num_steps"] - length))
-        share, floor = (1 + math.cos(math.pi * progress)) / 2, options.get("cos_min_ratio", 1e-4)
-    return {"lr": own_lr * (floor + (1 - floor) * share)}
-
-
-def _range_test(applied: int, own_lr: float, options: dict[str, Any]) -> dict[str, Any]:
-    intervals = applied / options.get("lr_range_test_step_size", 2000)
-    intervals = math.floor(intervals) if options.get("lr_range_test_staircase") else intervals
-    growth = 1 + options.get("lr_range_test_step_rate", 1.0) * intervals
-    return {"lr": options.get("lr_range_test_min_lr", 1e-3) * growth}
-
-
-def _one_cycle(applied: int, own_lr: float, options: dict[str, Any]) -> dict[str, Any]:
-    rise = options.get("cycle_first_step_size", 2000)
-    fall = options.get("cycle_second_step_size", rise)
-    low, high = options["cycle_min_lr"], options["cycle_max_lr"]
-    least, most = options.get("cycle_min_mom", 0.8), options.get("cycle_max_mom", 0.9)
-    if applied <= rise + fall:
-        place = applied % (rise + fall)
-        height, span = (place, rise) if place <= rise else (rise + fall - place, fall)
-        stairs = options.get("cycle_first_stair_count", 0)
-        stairs = stairs if place <= rise else options.get("cycle_second_stair_count", stairs)
-        share = math.floor(height * stairs / span) / stairs if stairs else height / span
-        lr, beta = low + (high - low) * share, (most - (most - least) * share if applied else least)
-    else:
-        intervals = (applied - rise - fall) / options["decay_step_size"] if options.get("decay_step_size") else 0
-        lr = low / (1 + options.get("decay_lr_rate", 0.0) * intervals)
-        beta = most * (1 + options.get("decay_mom_rate", 0.0) * intervals)
-    return {"lr": lr} | ({"betas": (beta, 0.99)} if options.get("cycle_momentum", True) else {})
-
-
-_FORMULAS = {
-    "WarmupLR": _warmup,
-    "WarmupDecayLR": _warmup_decay,
-    "WarmupCosineLR": _warmup_cosine,
-    "LRRangeTest": _range_test,
-    "OneCycle": _one_cycle,
-}
+    def _held(self) -> list[dict[str, Any]]:
+        """Copies, since a scheduler fills a rate that is a tensor in place."""
+        groups = self._stand_in.param_groups
+        return [{name: copy.deepcopy(own) for name, own in group.items() if name != "params"} for group in groups]

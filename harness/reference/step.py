@@ -60,7 +60,8 @@ class ReferenceStep:
     def _check(self, on_progress: Callable[[str], None]) -> CheckedStep:
         batches = self.reference.task.micro_batches(self.number, self.scenario.phases[self.phase])
         scale = self.semantics.loss_scale(self.before)
-        gradients = Gradients(self.reference.models, self.before, batches, scale, on_progress)
+        clip = self.scenario.clip_in(self.phase)
+        gradients = Gradients(self.reference.models, self.before, batches, clip, scale, on_progress)
         allocator.give_back_freed_memory()
         skipped = self._is_skipped(gradients)
         steps = [] if skipped else self._group_steps(gradients, on_progress)

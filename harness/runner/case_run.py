@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +21,7 @@ from harness.runner import verdicts
 from harness.runner.cures import relevant_fixes
 from harness.scenario.capacity import Limits
 from harness.scenario.cases import Case
-from harness.scenario.models import HuggingFace
+from harness.scenario.models import HuggingFace, has_adapters
 from harness.scenario.paths import PhasePaths, spent_folder
 from harness.scenario.schema import Scenario
 from harness.workers.orders import CheckOrder
@@ -35,6 +36,10 @@ def slow_imports(scenario: Scenario) -> tuple[str, ...]:
     modules = [] if scenario.frontend == "deepspeed" else [f"harness.drivers.{scenario.frontend}"]
     if any(phase.tp > 1 for phase in scenario.phases):
         modules += ["transformers.cache_utils", "transformers.generation.configuration_utils"]  # AutoTP looks for them
+    if scenario.scheduler and scenario.scheduler.type.startswith(("transformers:", "transformers.")):
+        modules.append("transformers.optimization")
+    if has_adapters(scenario.model):
+        modules.append("peft")
     if isinstance(scenario.model, HuggingFace):
         family = scenario.model.config.get("model_type") if isinstance(scenario.model.config, dict) else None
         modules += ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
@@ -112,14 +117,17 @@ class CaseRun:
         return [f"{', '.join(fixes)} {caveat}" for caveat, fixes in names.items()]
 
     def _train(self) -> None:
-        phases = self.scenario.phases
-        for index, phase in enumerate(phases):
+        for index, phase in enumerate(self.scenario.phases):
+            paths = PhasePaths(self.work, self.scenario, index)
+            if link := paths.link_to_older:
+                link.parent.mkdir(exist_ok=True)
+                link.symlink_to(os.path.relpath(paths.loaded, link.parent))
             trained = self._job("train", workers.train, index, phase.ranks, limits=self.limits)
             if trained is None:
                 return
             self.phases.append(trained)
             self.notes += trained.notes
-            if index + 1 < len(phases) and phases[index + 1].resume == "universal":
+            if self.scenario.is_converted(index):
                 if (notes := self._job("convert", workers.convert, index, 1)) is None:
                     return
                 self.converted.append(index)

@@ -41,10 +41,12 @@ def json_schema() -> Schema:
     _replace(expectation["unless"], [_any_case(vocabulary.FIXES)])
     optimizers = [name.lower() for name in vocabulary.OPTIMIZERS]
     _replace(sections["Group"]["properties"]["type"], [_any_case(optimizers, r"(torch\.optim\.)?"), _IMPORT_PATH])
-    _replace(sections["Scheduler"]["properties"]["type"], [_any_case(vocabulary.SCHEDULERS)])
+    _replace(sections["Scheduler"]["properties"]["type"], [_any_case(vocabulary.SCHEDULERS), _IMPORT_PATH])
     for name, tables in (("Group", vocabulary.OPTIMIZERS), ("Scheduler", vocabulary.SCHEDULERS)):
         sections[name]["properties"] |= {option: {} for options in tables.values() for option in options}
-    sections["Scheduler"]["additionalProperties"] = False
+    # Only a `module:function` may have keys of its own.
+    known = {"propertyNames": {"enum": list(sections["Scheduler"]["properties"])}}
+    sections["Scheduler"] |= {"if": {"properties": {"type": _IMPORT_PATH}, "required": ["type"]}, "else": known}
     keys["matrix"] = {
         "description": "Dotted key -> list of values; one case for each combination.",
         "type": "object",

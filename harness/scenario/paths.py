@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.scenario.schema import Scenario
@@ -31,7 +31,7 @@ class PhasePaths:
 
     @property
     def native(self) -> Path:
-        step = self.scenario.steps_before(self.phase + 1)
+        step = self.scenario.steps_counted(self.phase)
         tags = {
             "deepspeed": f"global_step{step}",
             "accelerate": "pytorch_model",
@@ -44,3 +44,18 @@ class PhasePaths:
         if self.scenario.frontend == "accelerate":  # which always loads the same tag
             return self.folder / "universal" / self.native.name
         return self.native.with_name(f"{self.native.name}_universal")
+
+    @property
+    def loaded(self) -> Path:
+        """The checkpoint that this phase resumes from."""
+        source = replace(self, phase=self.scenario.source_of(self.phase))
+        return source.universal if self.scenario.phases[self.phase].resume == "universal" else source.native
+
+    @property
+    def link_to_older(self) -> Path | None:
+        """A plain loop loads an older save by its tag, from a folder whose `latest` names a newer one."""
+        if self.scenario.frontend != "deepspeed" or not self.phase:
+            return None
+        if self.scenario.source_of(self.phase) == self.phase - 1:
+            return None
+        return replace(self, phase=self.phase - 1).saves / f"older_{self.loaded.name}"

@@ -126,7 +126,9 @@ def _claims(scenario: Scenario, index: int, config: RawConfig) -> Iterator[tuple
     for key, value in _phase_values(config):
         yield key, value, getattr(phase, key)
     for key, value in _scenario_values(config):
-        if key != "scheduler":
+        if key == "clip" and setting(phase.deepspeed, "gradient_clipping") is not None:
+            yield key, value, scenario.clip_in(index)
+        elif key != "scheduler":
             yield key, value, getattr(scenario, key)
     declared = scenario.scheduler.model_dump() if scenario.scheduler else {}
     direct = {

@@ -6,6 +6,7 @@ import math
 
 from harness.scenario import vocabulary
 from harness.scenario.group_rules import check_groups, check_value
+from harness.scenario.loads import LoadOptions
 from harness.scenario.model_rules import check_model
 from harness.scenario.models import Tensors
 from harness.scenario.parameters import assign_groups, declared_parameters, matching
@@ -25,7 +26,7 @@ _MAX_ELEMENTS = 2_000_000_000  # a built-in model larger than this is a typing m
 def check_rules(scenario: Scenario) -> None:
     """Raises the first `Problem`. Globs on `hf` and `custom` models wait until the model is built."""
     check_groups(scenario)
-    if scenario.scheduler:
+    if scenario.scheduler and not scenario.scheduler.is_imported:
         _check_scheduler(scenario.scheduler, len(scenario.optimizer))
     check_model(scenario)
     _check_phases(scenario)
@@ -75,14 +76,29 @@ def _check_phases(scenario: Scenario) -> None:
             )
         if phase.zero_init and phase.zero != 3:
             raise Problem(("phases", index, "zero_init"), "zero.Init needs 'zero: 3'")
-        before = scenario.phases[index - 1]
-        if index and phase.resume == "native" and not phase.layout.holds_state_like(before.layout):
-            raise Problem(
-                ("phases", index, "resume"),
-                f"a native resume needs the layout that saved, {before}, and this is {phase}; use 'resume: universal'",
-            )
+        if index:
+            _check_load(scenario, index)
+        elif phase.load != LoadOptions():
+            raise Problem(("phases", 0, "load"), "the first phase has no save to load")
     if scenario.overflow and scenario.precision != "fp16":
         raise Problem(("overflow",), "an overflow needs 'precision: fp16'")
-    last = scenario.steps_before(len(scenario.phases))
-    if any(step > last for step in scenario.overflow):
-        raise Problem(("overflow",), f"the run has only {last} steps")
+    if scenario.overflow and max(scenario.overflow) > scenario.last_step:
+        raise Problem(("overflow",), f"the run has only {scenario.last_step} steps")
+
+
+def _check_load(scenario: Scenario, index: int) -> None:
+    phase, keys = scenario.phases[index], ("phases", index, "load")
+    if scenario.source_of(index) >= index:
+        raise Problem((*keys, "phase"), f"phase {index} can load only an earlier phase's save, and the first is 0")
+    source = scenario.phases[scenario.source_of(index)]
+    # Below ZeRO-3 the model's file holds all the weights, whatever the number of ranks.
+    reads_model_file = phase.load.module_only and max(phase.zero, source.zero) < 3 and phase.tp == source.tp
+    if phase.resume == "native" and not (reads_model_file or phase.layout.holds_state_like(source.layout)):
+        raise Problem(
+            ("phases", index, "resume"),
+            f"a native resume needs the layout that saved, {source}, and this is {phase}; use 'resume: universal'",
+        )
+    if scenario.frontend == "trainer" and not (phase.load.takes_optimizer and phase.load.takes_scheduler):
+        raise Problem(keys, "Trainer's resume_from_checkpoint always loads everything; use 'frontend: deepspeed'")
+    if scenario.prepares_scheduler and not phase.load.takes_scheduler:
+        raise Problem(keys, "Accelerate's load_state always loads a prepared scheduler; use 'frontend: deepspeed'")

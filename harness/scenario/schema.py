@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from harness.errors import InputError
 from harness.scenario import vocabulary
 from harness.scenario.layout import Layout
+from harness.scenario.loads import LoadOptions
 from harness.scenario.models import MODELS, Mlp, Model
 from harness.scenario.values import (
     Amount,
@@ -116,7 +117,17 @@ class Group(_WithOptions):
 class Scheduler(_WithOptions):
     """A learning-rate schedule. Its other keys go to the scheduler."""
 
-    type: Annotated[str, one_of("scheduler", *vocabulary.SCHEDULERS)]
+    type: str
+    """One of DeepSpeed's or torch's by its name, or `module:function`, which is called with the optimizer."""
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _known(cls, name: Any) -> str:
+        if isinstance(name, str) and ":" in name:
+            return import_path(name)
+        if isinstance(name, str) and (spelled := canonical(name, vocabulary.SCHEDULERS)):
+            return spelled
+        raise ValueError(unknown("scheduler", name, vocabulary.SCHEDULERS))
 
     @model_validator(mode="before")
     @classmethod
@@ -131,6 +142,10 @@ class Scheduler(_WithOptions):
     def is_deepspeeds(self) -> bool:
         return self.type in vocabulary.DEEPSPEED_SCHEDULERS
 
+    @property
+    def is_imported(self) -> bool:
+        return ":" in self.type
+
 
 class Phase(Section):
     """One set of fresh ranks."""
@@ -144,6 +159,10 @@ class Phase(Section):
         Literal["universal", "native", "direct"], one_of("way to resume", "universal", "native", "direct")
     ] = "universal"
     """Load a converted checkpoint, the engine's own at the same layout, or the engine's own at any layout."""
+    load: LoadOptions = LoadOptions()
+    """Which save it resumes from, and how much of it."""
+    clip: Amount | None = None
+    """In place of the scenario's."""
     zero_init: bool = False
     """Whether the model is built under `deepspeed.zero.Init`."""
     deepspeed: RawConfig = {}
@@ -247,5 +266,59 @@ class Scenario(Section):
     def uses(self, optimizer_type: str) -> bool:
         return any(group.type == optimizer_type for group in self.optimizer)
 
+    @property
+    def prepares_scheduler(self) -> bool:
+        """Whether the scheduler goes through `accelerator.prepare`, and so ticks once for each process.
+
+        Accelerate takes none beside an optimizer or a scheduler that the config names.
+        """
+        configs = [self.deepspeed, *(phase.deepspeed for phase in self.phases)]
+        is_configured = any("optimizer" in config or "scheduler" in config for config in configs)
+        is_scripts = self.scheduler is not None and not self.scheduler.is_deepspeeds and not is_configured
+        return self.frontend == "accelerate" and is_scripts
+
+    def clip_in(self, phase: int) -> float:
+        own = self.phases[phase].clip
+        return self.clip if own is None else own
+
+    def source_of(self, phase: int) -> int:
+        """The phase whose save it loads. Not for the first."""
+        named = self.phases[phase].load.phase
+        return phase - 1 if named is None else named
+
+    def resumers_of(self, phase: int) -> list[int]:
+        return [later for later in range(phase + 1, len(self.phases)) if self.source_of(later) == phase]
+
+    def is_converted(self, phase: int) -> bool:
+        return any(self.phases[later].resume == "universal" for later in self.resumers_of(phase))
+
+    def loads_everything(self, phase: int) -> bool:
+        load = self.phases[phase].load
+        return load.takes_optimizer and (load.takes_scheduler or self.scheduler is None)
+
+    def lineage(self, phase: int) -> list[int]:
+        """The phases that lead to this one, from the first on, and itself."""
+        phases = [phase]
+        while phases[-1]:
+            phases.append(self.source_of(phases[-1]))
+        return phases[::-1]
+
     def steps_before(self, phase: int) -> int:
-        return sum(earlier.steps for earlier in self.phases[:phase])
+        """A phase that loads an older save takes the steps after that save again."""
+        if phase == len(self.phases):
+            return self.last_step
+        return sum(self.phases[earlier].steps for earlier in self.lineage(phase)[:-1])
+
+    def steps_through(self, phase: int) -> int:
+        return self.steps_before(phase) + self.phases[phase].steps
+
+    def steps_counted(self, phase: int) -> int:
+        """By the engine, at the phase's end. One that has loaded the model alone counts from zero."""
+        count = 0
+        for own in (self.phases[index] for index in self.lineage(phase)):
+            count = own.steps if own.load.module_only else count + own.steps
+        return count
+
+    @property
+    def last_step(self) -> int:
+        return max(map(self.steps_through, range(len(self.phases))))

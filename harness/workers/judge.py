@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from harness.checks import KINDS
-from harness.checks.evidence import Conversion, Evidence, Load, PredictedStep, Save, Start, StepPair, TakenStep
+from harness.checks.evidence import Answers, Conversion, Evidence, Load, PredictedStep, Save, Start, StepPair, TakenStep
 from harness.checks.findings import Findings
-from harness.checks.plan import PhasePlan, needed_evidence
+from harness.checks.plan import ASKED_AFTER_LOAD, ASKED_BEFORE_SAVE, PhasePlan, needed_evidence
 from harness.checks.tally import Tally
 from harness.errors import CheckpointError
 from harness.formats.reading import open_checkpoint
 from harness.reference.checked import CheckedStep
+from harness.reference.schedule import PartialLoad
 from harness.reference.semantics import Semantics
 from harness.scenario.paths import PhasePaths
 from harness.scenario.schema import Scenario
@@ -27,6 +28,14 @@ from harness.state.records import Moment
 from harness.state.snapshot import Snapshot
 from harness.workers.predictor import Predictor
 from harness.workers.shelf import Shelf
+
+_MOMENTS = {
+    BUILT: "the new model",
+    FRESH: "the state before the load",
+    ASKED_AFTER_LOAD: "the getters after the load",
+    ASKED_BEFORE_SAVE: "the getters before the save",
+    SAVED: "the state after the save",
+}
 
 
 @dataclass
@@ -44,8 +53,9 @@ class Judge:
     built: Snapshot | None = None
     fresh: Snapshot | None = None
     saved: dict[int, Snapshot] = field(default_factory=dict)  # by phase
-    applied: int = 0  # the steps that were not skipped, which is what a schedule counts
-    applied_at_save: int = 0
+    answers_at_save: dict[int, Snapshot] = field(default_factory=dict)  # by phase
+    applied: int = 0  # the steps that were not skipped, since the optimizer's state was new
+    applied_at_save: dict[int, int] = field(default_factory=dict)  # by phase
     started: set[int] = field(default_factory=set)  # the phases whose engine has been seen
     tallies: dict[tuple[int, str], Tally] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
@@ -56,7 +66,7 @@ class Judge:
         while not self.has_stopped and self.phase < len(self.plans):
             moments = self.plans[self.phase].moments
             if self.position == len(moments):
-                self.phase, self.position, self.applied = self.phase + 1, 0, self.applied_at_save
+                self.phase, self.position = self.phase + 1, 0
                 continue
             name = moments[self.position]
             if (moment := self.shelf.read(self.phase, name, self.plans[self.phase].step_of(name))) is None:
@@ -81,7 +91,7 @@ class Judge:
                 needed.append(self.built)
         self.shelf.drop_all_but(needed, unread_too=self.has_stopped)
         if not any(tally.failed_steps for tally in self.tallies.values()):
-            self.shelf.remove_large_checkpoints([phase - 1 for phase in self.started if phase])
+            self.shelf.remove_large_checkpoints(self.started)
 
     def _take(self, name: MomentName, moment: Moment, predictor: Predictor) -> None:
         plan, state = self.plans[self.phase], moment.state
@@ -90,14 +100,22 @@ class Judge:
         elif name == FRESH:
             self.fresh = state
         elif name == SAVED:
-            self._show(Save, self.phase + 1, plan.end + 1, self.saved[self.phase], state)
+            for resumer in self.scenario.resumers_of(self.phase):
+                self._show(Save, resumer, plan.end + 1, self.saved[self.phase], state)
+        elif name == ASKED_BEFORE_SAVE:
+            self.answers_at_save[self.phase] = state
+        elif name == ASKED_AFTER_LOAD:
+            source = self.scenario.source_of(self.phase)
+            self._show(
+                Answers, self.phase, plan.start, self.saved[source], self.answers_at_save[source], self.latest, state
+            )
         else:
             if name == plan.start:
                 self._take_start(state, predictor)
             else:
                 self._take_step(int(name), moment, predictor)
             if name == plan.end and not self.has_stopped:
-                self.saved[self.phase], self.applied_at_save = state, self.applied
+                self.saved[self.phase], self.applied_at_save[self.phase] = state, self.applied
                 self.findings.note_save(self.phase, self.semantics[self.phase].skipped_steps(state))
             if self.phase not in self.started:
                 self.findings.note_layout(state)
@@ -105,11 +123,10 @@ class Judge:
             self.latest = state
 
     def _take_start(self, state: Snapshot, predictor: Predictor) -> None:
-        start = self.plans[self.phase].start
-        if self.phase - 1 in self.saved:
-            settings = self.semantics[self.phase - 1].settings()
-            self._show(Load, self.phase, start, self.saved[self.phase - 1], settings, self.fresh, state)
+        if self.phase and (source := self.scenario.source_of(self.phase)) in self.saved:
+            self._show(Load, self.phase, self.plans[self.phase].start, self.saved[source], self.fresh, state)
             self.fresh = None
+            self.applied = self.applied_at_save[source] if self.scenario.phases[self.phase].load.takes_optimizer else 0
         elif 1 not in self.plans[0].predicted:
             self._check_start(state, predictor)
 
@@ -123,7 +140,7 @@ class Judge:
         checked = None
         skipped = number in self.scenario.overflow
         if number in plan.predicted:
-            checked = predictor.check(semantics, phase, number, self.applied, before, moment)
+            checked = predictor.check(semantics, phase, number, self.applied, before, moment, self._partial_loads())
             skipped = checked.history is not None and checked.history.skipped
         elif self.scenario.precision == "fp16" and before.values:
             skipped = semantics.skipped_steps(moment.state) > semantics.skipped_steps(before)
@@ -134,12 +151,21 @@ class Judge:
             return
         if checked:
             self._take_prediction(number, checked, predictor)
-        if self.has_stopped or phase in self.findings.parted_at:
+        if self.has_stopped or phase in self.findings.parted_at or not phase:
             return
-        if uninterrupted := self.shelf.take_trained_on(phase - 1, number):
+        uninterrupted = self.shelf.trained_on_step(self.scenario.source_of(phase), number)
+        if uninterrupted and self.scenario.loads_everything(phase):
             self._show(StepPair, phase, number, uninterrupted, taken)
             if not semantics.rounds_as_before and uninterrupted.skipped != skipped:
                 self.findings.parted_at[phase] = number
+
+    def _partial_loads(self) -> tuple[PartialLoad, ...]:
+        scenario = self.scenario
+        return tuple(
+            PartialLoad(scenario.phases[phase].load, self.applied_at_save[scenario.source_of(phase)])
+            for phase in scenario.lineage(self.phase)[1:]
+            if not scenario.loads_everything(phase)
+        )
 
     def _take_prediction(self, number: int, checked: CheckedStep, predictor: Predictor) -> None:
         if checked.history is None:
@@ -167,7 +193,8 @@ class Judge:
         evidence = kind(self.scenario, semantics, phase, step, *contents)
         for name in self.scenario.checks:
             check = KINDS[name]
-            if compare := check.compares.get(kind):
+            compare = check.compares.get(kind)
+            if compare and not check.why_not_in(self.scenario, phase):
                 exact = check.exact == "always" or (check.exact != "never" and semantics.rounds_as_before)
                 tally = self.tallies.setdefault((phase, name), Tally(name, phase, exact))
                 # A check of the steps reports what came before the first under that step.
@@ -178,14 +205,19 @@ class Judge:
         tallies = [self.tallies[key] for key in sorted(self.tallies, key=lambda key: (key[0], KINDS[key[1]].position))]
         # What the save did is left out if the phase that resumes from it never started.
         shown = [own for own in tallies if own.phase in self.started and (own.elements or own.failed_steps)]
+        not_judged = [
+            f"{name} in phase {phase}: {reason}"
+            for phase in sorted(self.started)
+            for name in self.scenario.checks
+            if (reason := KINDS[name].why_not_in(self.scenario, phase))
+        ]
         return replace(
             self.findings,
             checks=[tally.check() for tally in shown],
-            not_compared=[item for tally in shown for item in tally.not_compared],
+            not_compared=not_judged + [item for tally in shown for item in tally.not_compared],
             is_complete=self.phase == len(self.plans),
         )
 
 
 def _described(moment: MomentName) -> str:
-    described = {BUILT: "the new model", FRESH: "the state before the load", SAVED: "the state after the save"}
-    return described[moment] if isinstance(moment, str) else f"the state after step {moment}"
+    return _MOMENTS[moment] if isinstance(moment, str) else f"the state after step {moment}"

@@ -10,7 +10,7 @@ from harness.bounds.prediction import Prediction
 from harness.reference import options
 from harness.reference.checked import CheckedStep
 from harness.reference.model import Reference
-from harness.reference.schedule import Schedule
+from harness.reference.schedule import PartialLoad, Schedule
 from harness.reference.semantics import Semantics
 from harness.reference.step import ReferenceStep
 from harness.scenario.schema import Scenario
@@ -31,15 +31,24 @@ class Predictor:
         self._reference: Reference | None = None
 
     def first_options(self, first: Snapshot) -> dict[Key, Prediction]:
-        schedule = self._reference.schedule if self._reference else Schedule(self.scenario)
+        schedule = Schedule(self.scenario)
         return options.predictions(schedule.options(0), schedule.declared, first.by_owner())
 
     def check(
-        self, semantics: Semantics, phase: int, number: int, applied: int, before: Snapshot, after: Moment
+        self,
+        semantics: Semantics,
+        phase: int,
+        number: int,
+        applied: int,
+        before: Snapshot,
+        after: Moment,
+        partial_loads: tuple[PartialLoad, ...] = (),
     ) -> CheckedStep:
         def attempt() -> CheckedStep:
             self._reference = self._reference or Reference(Task(self.scenario, self.folder), self.device)
             self._reference.models.is_known_to_repeat |= self.is_known_to_repeat
+            if self._reference.schedule.partial_loads != partial_loads:
+                self._reference.schedule = Schedule(self.scenario, partial_loads)
             step = ReferenceStep(self._reference, semantics, phase, number, applied, before, after)
             return step.check(lambda part: report_progress(f"checking step {number}: {part}"))
 

@@ -45,9 +45,9 @@ class Shelf:
             self._suit_the_size()
         return moment
 
-    def take_trained_on(self, phase: int, step: int) -> TakenStep | None:
+    def trained_on_step(self, phase: int, step: int) -> TakenStep | None:
         file = self._file(phase, step)
-        return self.trained_on.pop((phase, step), None) or (records.load(file) if file.exists() else None)
+        return self.trained_on.get((phase, step)) or (records.load(file) if file.exists() else None)
 
     def drop_all_but(self, needed: list[Snapshot], unread_too: bool) -> None:
         spent, still_held = [], []
@@ -66,12 +66,16 @@ class Shelf:
         for phase in range(len(self.scenario.phases)) if unread_too else ():
             records.remove_records(self._folder(phase))
 
-    def remove_large_checkpoints(self, loaded: list[int]) -> None:
-        """Those that the next phase has `loaded`, and the engine's own where it will load a converted one."""
-        paths = [PhasePaths(self.work, self.scenario, phase) for phase in range(len(self.scenario.phases))]
-        if self.is_large:
-            self._discard([paths[phase].native for phase in {*loaded, *self.checked_conversions}])
-            self._discard([paths[phase].universal for phase in loaded])
+    def remove_large_checkpoints(self, started: set[int]) -> None:
+        """Those that no phase has yet to load, and whose conversion, if one is due, has been checked."""
+        if not self.is_large:
+            return
+        phases = range(len(self.scenario.phases))
+        paths = [PhasePaths(self.work, self.scenario, phase) for phase in phases]
+        awaited = {paths[phase].loaded for phase in phases[1:] if phase not in started}
+        for phase in phases:
+            if phase + 1 in started or phase in self.checked_conversions:
+                self._discard([path for path in (paths[phase].native, paths[phase].universal) if path not in awaited])
 
     def _discard(self, paths: list[Path]) -> None:
         """Removing a large file takes a while, so the runner does it as the ranks go on."""

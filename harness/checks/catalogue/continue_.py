@@ -18,6 +18,7 @@ from harness.results import Comparison, Difference
 from harness.state.names import LOSS, is_extra_state, is_parameter
 
 if TYPE_CHECKING:
+    from harness.scenario.schema import Scenario
     from harness.state.snapshot import Snapshot
 
 _WITHOUT_REFERENCE = (
@@ -116,6 +117,12 @@ def _are_wrong_alike(one: list[Difference], other: list[Difference]) -> bool:
     return abs((first.actual - first.expected) - (second.actual - second.expected)) <= first.bound + second.bound
 
 
+def _why_not_in(scenario: Scenario, phase: int) -> str | None:
+    if phase and not scenario.loads_everything(phase):
+        return "it loads only a part of the save, and so is not meant to go on as the saving run does"
+    return None
+
+
 CHECK = CheckKind(
     compares={Save: _compare_save, Load: _compare_starts, StepPair: _compare_steps},
     position=20,
@@ -124,4 +131,5 @@ CHECK = CheckKind(
     exact="where the steps round alike",
     spoils=("reference",),
     echoes_unless_exact=("reference",),
+    why_not_in=_why_not_in,
 )

@@ -46,7 +46,7 @@ def engine_config(scenario: Scenario, index: int, elements: int, optimizer: RawC
     config: RawConfig = {
         "train_micro_batch_size_per_gpu": scenario.rows // (phase.dp * phase.accumulate),
         "gradient_accumulation_steps": phase.accumulate,
-        "gradient_clipping": scenario.clip,  # its default differs between releases
+        "gradient_clipping": scenario.clip_in(index),  # its default differs between releases
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
@@ -68,39 +68,54 @@ def engine_config(scenario: Scenario, index: int, elements: int, optimizer: RawC
         }
         config["optimizer"] = merged(optimizer, {"params": kernels})
     # The rest of these sections agrees with the scenario, which has said it already in the form that fits the route.
-    return merged(
-        config, {key: value for key, value in raw.items() if key not in ("optimizer", "scheduler", "train_batch_size")}
-    )
+    said = ("optimizer", "scheduler", "train_batch_size", "gradient_clipping")
+    return merged(config, {key: value for key, value in raw.items() if key not in said})
 
 
 def repeats_layout(scenario: Scenario, index: int) -> bool:
-    """Whether the phase has the layout and the config of the one before, so that its steps round alike."""
+    """Whether the phase has the layout and the config of the one that it resumes, so that its steps round alike."""
 
     def rounding(index: int) -> object:
-        return scenario.phases[index].layout, phase_config(scenario, index)
+        return scenario.phases[index].layout, scenario.clip_in(index), phase_config(scenario, index)
 
-    return index > 0 and rounding(index - 1) == rounding(index)
+    return index > 0 and rounding(scenario.source_of(index)) == rounding(index)
 
 
 def declared_settings(scenario: Scenario, index: int) -> dict[Key, Any]:
     """The settings that the phase's config gives an engine, keyed as in a snapshot."""
     if scenario.precision != "fp16":  # an older release scales the loss in bf16 too, which does no harm
-        return {(OPTIMIZER, CLIP): scenario.clip}
+        return {(OPTIMIZER, CLIP): scenario.clip_in(index)}
     fp16 = _fp16_options(scenario, index)
     is_dynamic = not fp16["loss_scale"]
     scaler: dict[str, Any] = {"dynamic": is_dynamic}
     if is_dynamic:
         scaler |= {"scale_factor": 2.0, "dynamic_loss_scale": True, "use_grad_scaling": True}
         scaler |= {name: fp16[option] for name, option in _SCALER_OPTIONS.items()}
-    settings = {(OPTIMIZER, CLIP): scenario.clip, (OPTIMIZER, "dynamic_loss_scale"): is_dynamic}
+    settings = {(OPTIMIZER, CLIP): scenario.clip_in(index), (OPTIMIZER, "dynamic_loss_scale"): is_dynamic}
     return settings | {(LOSS_SCALER, name): value for name, value in scaler.items()}
 
 
-def first_scaler(scenario: Scenario) -> dict[Key, Any]:
-    """What the loss scaler holds before the first step."""
+def changes_scaler(scenario: Scenario, index: int) -> bool:
+    """Whether the phase gives the loss scaler other settings than the one that it resumes."""
+
+    def settings(index: int) -> dict[str, Any]:
+        return _fp16_options(scenario, index) | {"initial_scale_power": None}  # a load replaces the first scale
+
+    return scenario.precision == "fp16" and index > 0 and settings(scenario.source_of(index)) != settings(index)
+
+
+def restarts_scaler(scenario: Scenario, index: int) -> bool:
+    """Only a dynamic scaler can go on from what a dynamic one has learnt."""
+    if not changes_scaler(scenario, index):
+        return False
+    return any(_fp16_options(scenario, own)["loss_scale"] for own in (scenario.source_of(index), index))
+
+
+def first_scaler(scenario: Scenario, index: int) -> dict[Key, Any]:
+    """What the phase's loss scaler holds when it is new."""
     if scenario.precision != "fp16":
         return {}
-    fp16 = _fp16_options(scenario, 0)
+    fp16 = _fp16_options(scenario, index)
     scale = fp16["loss_scale"] or 2 ** fp16["initial_scale_power"]
     fields = {"cur_scale": scale, "cur_iter": 0, "last_overflow_iter": -1, "cur_hysteresis": fp16["hysteresis"]}
     return {(LOSS_SCALER, name): value for name, value in fields.items()}

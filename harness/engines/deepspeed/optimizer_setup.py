@@ -35,7 +35,8 @@ def set_up_optimizer(scenario: Scenario, index: int, model: torch.nn.Module, nat
     # Trainer passes one flat list of parameters to an optimizer from the config, and the schedule's peak as its rate.
     has_listed_peaks = scenario.scheduler and isinstance(scenario.scheduler.options.get("warmup_max_lr"), list)
     suits_trainer = is_flat and (muon.is_used(scenario) or not has_listed_peaks)
-    if section is None or (scenario.frontend == "trainer" and not suits_trainer):
+    # Accelerate takes a script's own scheduler only beside the script's own optimizer.
+    if section is None or scenario.prepares_scheduler or (scenario.frontend == "trainer" and not suits_trainer):
         return OptimizerSetup(client=_client_optimizer(scenario, groups))
     flat = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return OptimizerSetup(section, flat if is_flat else groups)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -14,14 +13,17 @@ import torch
 from harness.engines.deepspeed import cpu_adam, internals, muon, older_releases, saved_state
 from harness.engines.deepspeed.capture import Capture, model_as_built
 from harness.engines.deepspeed.config import engine_config
+from harness.engines.deepspeed.getters import Getters
 from harness.engines.deepspeed.ops import uses_native_kernels
 from harness.engines.deepspeed.optimizer_setup import set_up_optimizer
 from harness.engines.deepspeed.platform import import_deepspeed
 from harness.errors import HarnessError
 from harness.optimizers import family_of
+from harness.scenario.models import has_adapters
 from harness.stages import stage, under_test
 from harness.state.pieces import Piece
 from harness.state.records import Call
+from harness.workload.schedulers import build_scheduler
 from harness.workload.tasks import Task, describe_parameters
 
 
@@ -32,8 +34,7 @@ class DeepSpeedRank:
         older_releases.require_tp(self.phase)
         muon.require_support(self.scenario, self.phase)
         self.is_native = uses_native_kernels(self.scenario)
-        with self._initialising():
-            self.model = task.build_model(phase)
+        self.model = self._build_model()
         self.elements = sum(math.prod(parameter.shape) for parameter in describe_parameters(self.model))
         self.notes: list[str] = []
         self.not_compared: list[str] = []
@@ -52,8 +53,8 @@ class DeepSpeedRank:
         return self.scenario.scheduler is not None and not self.scenario.scheduler.is_deepspeeds
 
     def torch_scheduler(self, optimizer: Any) -> Any:
-        spec = self.scenario.scheduler
-        return spec and getattr(torch.optim.lr_scheduler, spec.type)(optimizer, **spec.options)
+        spec, ticks = self.scenario.scheduler, self.phase.ranks if self.scenario.prepares_scheduler else 1
+        return spec and build_scheduler(spec, optimizer, ticks)
 
     def build(self) -> None:
         engine, *_ = import_deepspeed().initialize(
@@ -85,8 +86,19 @@ class DeepSpeedRank:
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(str(folder))
 
-    def load(self, folder: Path) -> None:
-        self.engine.load_checkpoint(str(folder))
+    def load(self, folder: Path, tag: str | None) -> None:
+        self.engine.load_checkpoint(str(folder), **({"tag": tag} if tag else {}), **self.load_keywords())
+
+    def load_keywords(self) -> dict[str, bool]:
+        """Those of `load_checkpoint` that the phase does not leave at their defaults."""
+        load, keywords = self.phase.load, {}
+        if not load.optimizer_states:
+            keywords["load_optimizer_states"] = False
+        if not load.scheduler_states:
+            keywords["load_lr_scheduler_states"] = False
+        if load.module_only:
+            keywords["load_module_only"] = True
+        return keywords
 
     def round_as_after_a_load(self) -> None:
         if cpu_adam.forget_powers(self.engine):
@@ -94,6 +106,13 @@ class DeepSpeedRank:
 
     def pieces(self) -> list[Piece]:
         return self.capture.state()
+
+    def answers(self) -> list[Piece]:
+        if not self.phase.zero:  # which keeps every tensor whole, and has no such getters
+            return []
+        getters = Getters(self.capture)
+        self.not_compared += getters.not_compared
+        return getters.answers()
 
     def gradient_norm(self) -> float | None:
         norm = self.engine.get_global_grad_norm()
@@ -143,11 +162,17 @@ class DeepSpeedRank:
 
         self.engine.checkpoint_engine.save = watched
 
-    def _initialising(self) -> contextlib.AbstractContextManager[Any]:
-        stack = contextlib.ExitStack()
-        if self.phase.zero_init:
-            config = engine_config(self.scenario, self.index, 1, None)
-            stack.enter_context(under_test("zero.Init"))
-            # The config gives the dtype. As an argument, older releases ignore it on a processor without fp16.
-            stack.enter_context(import_deepspeed().zero.Init(config_dict_or_path=config))
-        return stack
+    def _build_model(self) -> torch.nn.Module:
+        if not self.phase.zero_init:
+            return self.task.build_model(self.index)
+        # The config gives the dtype. As an argument, older releases ignore it on a processor without fp16.
+        config = engine_config(self.scenario, self.index, 1, None)
+        if not has_adapters(self.scenario.model):
+            with under_test("zero.Init"), import_deepspeed().zero.Init(config_dict_or_path=config):
+                return self.task.build_model(self.index)
+        model = self.task.build_model(self.index)  # inside zero.Init, the base would draw other weights
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(self.task.dtype)
+        with under_test("zero.Init"):
+            import_deepspeed().zero.Init(module=model, config_dict_or_path=config)
+        return model

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from harness.deepspeed_names import COUNTERS, is_setting
-from harness.engines.deepspeed import equivalence, loss_scale
-from harness.engines.deepspeed.config import declared_settings, first_scaler, repeats_layout
+from harness.engines.deepspeed import equivalence, getters, loading, loss_scale
+from harness.engines.deepspeed.config import changes_scaler, declared_settings, first_scaler, repeats_layout
 from harness.results import Comparison
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
@@ -25,12 +25,23 @@ class DeepSpeedSemantics:
         self.reports_gradient_norm = self.layout.zero > 0  # ZeRO-0 reports none, or a scaled one
         self.casts_or_splits_model = scenario.precision != "fp32" or self.layout.zero == 3 or self.layout.tp > 1
         self.rounds_as_before = repeats_layout(scenario, phase)
+        self.partitioning: str | None = None
+        if self.layout.zero:
+            self.partitioning = f"ZeRO-{self.layout.zero} hands the optimizer flat partitions"
+        elif self.layout.tp > 1:
+            self.partitioning = "TP hands the optimizer shards of its parameters"
 
     def settings(self) -> dict[Key, Any]:
         return declared_settings(self.scenario, self.phase)
 
+    def due_after_load(self, saved: Snapshot, fresh: Snapshot | None, loaded: Snapshot) -> dict[Key, Any]:
+        return loading.due_after_load(self.scenario, self.phase, saved, fresh, loaded)
+
+    def getter_of(self, state: str) -> str:
+        return getters.getter_of(state)
+
     def first_values(self) -> dict[Key, Any]:
-        return first_scaler(self.scenario) | {(ENGINE, name): 0 for name in COUNTERS}
+        return first_scaler(self.scenario, self.phase) | {(ENGINE, name): 0 for name in COUNTERS}
 
     def next_values(self, before: Snapshot, after: Snapshot, skipped: bool) -> dict[Key, Any]:
         # Whether it counts each sample once for each TP rank depends on how it was set up.
@@ -53,13 +64,16 @@ class DeepSpeedSemantics:
 
     def is_same_at_any_layout(self, key: Key) -> bool:
         """Each phase's config has its own settings, and no step depends on the count of samples."""
+        if key[0] == LOSS_SCALER and changes_scaler(self.scenario, self.phase):
+            return False
         return key != _SAMPLES and not is_setting(key)
 
     def converted_keys(self, saved: Snapshot, converted: Snapshot) -> list[Key]:
-        # Trainer may keep the scheduler from the engine, and save it in a file of its own.
-        has_scheduler = self.scenario.frontend != "trainer" or any(
-            key[0] == names.SCHEDULER for key in converted.values
+        # A front end may keep the scheduler from the engine, and save it in a file of its own.
+        is_the_engines = self.scenario.frontend == "deepspeed" or (
+            self.scenario.scheduler is not None and self.scenario.scheduler.is_deepspeeds
         )
+        has_scheduler = is_the_engines or any(key[0] == names.SCHEDULER for key in converted.values)
         return [key for key in saved.values if _is_converted(key) and (has_scheduler or key[0] != names.SCHEDULER)]
 
 
