@@ -129,17 +129,23 @@ class Crash:
     rank: int | None = None
     detail: str = ""  # the traceback, or for a hang every rank's stack
     log: str = ""  # the end of that rank's output
+    place: str = ""  # the function, the file and the line that raised
+
+    @property
+    def cause(self) -> str:
+        """The message, with the place at the end of its first line."""
+        first, newline, rest = self.message.partition("\n")
+        return f"{first} (in {self.place}){newline}{rest}" if self.place else self.message
 
     def __str__(self) -> str:
-        place = []
+        parts = []
         if self.phase is not None:
-            place.append(f"phase {self.phase}")
+            parts.append(f"phase {self.phase}")
         if self.rank is not None:
-            place.append(f"rank {self.rank}")
+            parts.append(f"rank {self.rank}")
         if self.stage:
-            place.append(self.stage)
-        where = ", ".join(place)
-        return f"{where}: {self.message}" if where else self.message
+            parts.append(self.stage)
+        return f"{', '.join(parts)}: {self.cause}" if parts else self.cause
 
 
 @dataclass
@@ -167,6 +173,7 @@ class Result:
     not_compared: list[str] = field(default_factory=list)  # state that no check could read, with the reason
     axes: list[dict[str, int]] = field(default_factory=list)  # the fields of each phase's Layout
     command: list[str] = field(default_factory=list)  # of a script that `verify` ran
+    cured: dict[str, str] = field(default_factory=dict)  # for each fix of `cure`, what goes wrong without it
 
     @property
     def failed_checks(self) -> list[Check]:

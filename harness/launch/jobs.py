@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from harness.crashes import without_tensors
 from harness.results import Crash
+
+_LONGEST_TENSOR = 50_000  # characters, as torch prints one
 
 Returned = TypeVar("Returned")
 
@@ -43,7 +46,7 @@ class Outcome(Generic[Returned]):
 def tail(path: Path, characters: int = 4000) -> str:
     try:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - characters))
-            return file.read().decode(errors="replace")
+            file.seek(max(0, path.stat().st_size - characters - _LONGEST_TENSOR))
+            return without_tensors(file.read().decode(errors="replace"))[-characters:]
     except OSError:
         return ""

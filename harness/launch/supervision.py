@@ -138,7 +138,8 @@ class Supervision:
         if event["kind"] == "ended":
             return self._death(event)
         detail = tail(self.job.rank_file(event["rank"], "traceback"), 8000)
-        return Crash("exception", event["blame"], event["message"], event["stage"], rank=event["rank"], detail=detail)
+        said = {name: event[name] for name in ("blame", "message", "stage", "rank", "place")}
+        return Crash("exception", detail=detail, **said)
 
     def _death(self, event: Event) -> Crash:
         code, (stage, blame) = event["code"], self.stages[event["rank"]]

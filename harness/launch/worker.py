@@ -14,12 +14,12 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from harness import stages
+from harness import crashes, stages
 from harness.errors import HarnessError, RoundtripError
 from harness.launch import disk
 from harness.launch.jobs import Job
 
-_MESSAGE_BYTES = 3500  # writes to a pipe are atomic up to 4096, and all ranks share one
+_MESSAGE_BYTES, _PLACE_BYTES = 3200, 300  # writes to a pipe are atomic up to 4096, and all ranks share one
 
 
 def send(events: int, **event: Any) -> None:
@@ -47,23 +47,30 @@ def work(events: int, stack: int, ticket: int, job_file: str, rank: int) -> NoRe
         report("done")
     except BaseException as error:
         stage, blame = stages.stage_of(error)
-        message = (
-            str(error) if isinstance(error, RoundtripError) else f"{type(error).__name__}: {error}".removesuffix(": ")
-        )
+        if isinstance(error, RoundtripError):
+            message, place = crashes.without_tensors(str(error)), ""
+        else:
+            message, place = crashes.cause_of(error), crashes.place_of(error)
         if disk.caused(error) or disk.is_full(Path(job_file).parent):
             blame, message = "harness", f"the disk is full ({message})"
         blame = "harness" if isinstance(error, HarnessError | MemoryError) else blame
         with contextlib.suppress(OSError, ValueError):  # the disk may be full, or the output closed
             if not isinstance(error, HarnessError):  # whose message says all
+                detail = crashes.without_tensors(traceback.format_exc())
                 if job:
-                    job.rank_file(rank, "traceback").write_text(traceback.format_exc(), "utf-8", errors="replace")
-                traceback.print_exc()
+                    job.rank_file(rank, "traceback").write_text(detail, "utf-8", errors="replace")
+                sys.stderr.write(detail)
             _flush()
-        while len(json.dumps(message)) > _MESSAGE_BYTES:
-            message = message[: len(message) // 2] + "..."
-        report("failed", stage=stage, blame=blame, message=message)
+        message, place = _cut(message, _MESSAGE_BYTES), _cut(place, _PLACE_BYTES)
+        report("failed", stage=stage, blame=blame, message=message, place=place)
     while True:
         signal.pause()
+
+
+def _cut(text: str, most_bytes: int) -> str:
+    while len(json.dumps(text)) > most_bytes:
+        text = text[: len(text) // 2] + "..."
+    return text
 
 
 def _redirect_output(job: Job, rank: int) -> None:

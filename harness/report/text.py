@@ -46,13 +46,15 @@ def failure_lines(result: Result) -> list[str]:
         lines += check_lines(check, result, _DIFFERENCES_SHOWN if position == 0 else 1)
     if crash := result.crash:
         what = "crashed" if crash.blame == "code under test" else "the harness could not go on"
-        lines.append(f"{what}: {crash}" if str(crash) == crash.message else f"{what} in {crash}")
+        lines.append(f"{what}: {crash}" if str(crash) == crash.cause else f"{what} in {crash}")
         detail = without_colours(crash.detail or crash.log).splitlines()
         # A hang needs every rank's stack, and a fault of the harness its whole traceback.
         is_whole = crash.kind != "exception" or crash.blame == "harness"
         lines += [Quoted(f"  {line}") for line in (detail if is_whole else _last_frames(detail))]
     if result.cure:
         lines.append(f"cure: it passes with the {plural(len(result.cure), 'fix', 'fixes')} {', '.join(result.cure)}")
+    if len(result.cured) > 1:  # a single fix cures all that stands above
+        lines += [f"  - without {fix}, {symptom}" for fix, symptom in result.cured.items()]
     if result.kept:
         lines.append(f"logs and checkpoints: {result.kept}")
     if result.replay:

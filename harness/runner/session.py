@@ -24,8 +24,9 @@ from harness.launch.supervision import SERVER_DIED
 from harness.results import Crash, Result
 from harness.runner.attempts import Attempts
 from harness.runner.case_run import CaseRun, blank_result, slow_imports
-from harness.runner.cures import find_cure
+from harness.runner.cures import find_cure, runs_without_each, symptom
 from harness.runner.extras import require_extras
+from harness.runner.frozen_groups import FrozenGroups
 from harness.runner.locating import locate_elements
 from harness.scenario.capacity import Limits, Machine
 from harness.scenario.cases import Case, to_yaml
@@ -57,6 +58,7 @@ class Session:
         self.limits = limits or Limits()
         self.environment: dict[str, Any] = {}
         self._attempts = Attempts()
+        self._frozen_groups = FrozenGroups()
 
     def __enter__(self) -> Session:
         return self
@@ -88,6 +90,8 @@ class Session:
             self.environment = found.versions
             errors += [str(own[index].error(Problem(*problem))) for index, problem in found.problems.items()]
             ops += found.missing_ops
+            for index, groups in found.frozen_groups.items():
+                self._frozen_groups.note(own[index], groups)
         if errors:
             raise ScenarioError("\n".join(dict.fromkeys(errors)))
         return sorted(set(ops))
@@ -118,16 +122,23 @@ class Session:
         if shortage := self.shortage(case):
             return replace(blank_result(case), verdict="error" if self.strict else "skipped", reason=shortage)
         started = time.monotonic()
+        remarks, case = self._frozen_groups.remarks(case), self._frozen_groups.leave_out(case)
         result = self._outlast_the_server(case, on_stage, is_trial=False)
+        result.warnings += remarks
+        failures = [result]
 
         def passes_with(fixes: list[str]) -> bool:
             on_stage("looking for a fix that cures it")
             scenario = case.scenario.model_copy(update={"fixes": parse_fixes(fixes), "expect": []})
-            return self._outlast_the_server(replace(case, scenario=scenario), lambda _: None, True).verdict == "passed"
+            trial = self._outlast_the_server(replace(case, scenario=scenario), lambda _: None, is_trial=True)
+            if trial.verdict != "passed":
+                failures.append(trial)
+            return trial.verdict == "passed"
 
         may_be_cured = result.verdict == "failed" and (result.failed_checks or result.crash) and not result.has_hung
         if self.find_cures and may_be_cured:
             result.cure = find_cure(case.scenario, passes_with)
+            result.cured = {fix: symptom(run) for fix, run in runs_without_each(result.cure, failures).items()}
         self._note_shared_gpus(case, result)
         result.seconds = time.monotonic() - started
         return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -75,7 +76,7 @@ def _surprise(result: Result, expectations: list[Expectation]) -> str | None:
 
 
 def _is_the_crash(crash: Crash | None, expectation: Expectation) -> bool:
-    if crash is None or str(expectation.error) not in str(crash):
+    if crash is None or str(expectation.error) not in str(replace(crash, place="")):
         return False
     return not expectation.inside or not set(expectation.inside).isdisjoint(_FRAME.findall(crash.detail))
 

@@ -78,25 +78,31 @@ def matching(globs: list[str], parameters: list[Parameter], keys: KeyPath) -> li
 
 
 def assign_groups(scenario: Scenario, parameters: list[Parameter]) -> list[list[str]]:
-    """The names in each optimizer group, in the model's order. Frozen parameters are in none."""
+    """The names in each optimizer group, in the model's order. Frozen parameters are in none.
+
+    A group that would have members if none were frozen may have none.
+    """
     frozen = set(matching(scenario.model.frozen, parameters, ("model", "frozen")))
-    left = [parameter for parameter in parameters if parameter.trainable and parameter not in frozen]
-    if not left:
+    frozen |= {parameter for parameter in parameters if not parameter.trainable}
+    if frozen.issuperset(parameters):
         raise Problem(("model", "frozen"), "every parameter is frozen, so there is nothing to train")
     members: dict[int, list[str]] = {}
+    left = parameters
     for index, group in sorted(enumerate(scenario.optimizer), key=lambda entry: entry[1].params is None):
         keys = ("optimizer", index, "params")
         wanted = set(left if group.params is None else matching(group.params, parameters, keys))
-        taken = [parameter for parameter in left if parameter in wanted]
-        if all(0 in parameter.shape for parameter in taken):
-            raise Problem(keys, "nothing is left for this group: what it matches is frozen, empty or in another group")
+        matched = [parameter for parameter in left if parameter in wanted]
+        taken = [parameter for parameter in matched if parameter not in frozen]
+        is_frozen = bool(matched) and not taken
+        if not is_frozen and all(0 in parameter.shape for parameter in taken):
+            raise Problem(keys, "nothing is left for this group: what it matches is empty or in another group")
         if family_of(group.type).needs_matrices and (vector := next((p for p in taken if len(p.shape) < 2), None)):
             raise Problem(
                 keys, f"{group.type} needs matrices, and {vector.name} is not one; use 'params: matrices' here"
             )
         members[index] = [parameter.name for parameter in taken]
         left = [parameter for parameter in left if parameter not in wanted]
-    if left:
+    if left := [parameter for parameter in left if parameter not in frozen]:
         raise Problem(
             ("optimizer",), f"no group takes {left[0].name}; add a group without 'params', or list it in model.frozen"
         )

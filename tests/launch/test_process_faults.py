@@ -37,7 +37,7 @@ def test_a_rank_that_raises_has_its_own_error_shown(run_planted, tmp_path):
     result = run_planted("raises")
     crash = result.crash
     assert (exit_status(result), crash.kind) == (1, "exception")
-    assert str(crash) == "phase 0, rank 1, step 1: ValueError: planted in rank 1"
+    assert str(crash).startswith("phase 0, rank 1, step 1: ValueError: planted in rank 1 (in _raise, ")
     assert "in _raise" in crash.detail
     assert "the last words of rank 1" in crash.log
     assert_all_end(recorded_processes(tmp_path))
@@ -106,7 +106,8 @@ def test_a_peers_complaint_waits_for_a_server_that_is_too_busy_to_report_the_dea
     monkeypatch.setattr(supervision, "_TO_HEAR_OF_CAUSE", 0.05)
     inbox = queue.SimpleQueue()
     inbox.put({"kind": "busy"})
-    inbox.put({"kind": "failed", "rank": 0, "stage": "", "blame": "harness", "message": "Connection reset by peer"})
+    complaint = {"stage": "", "blame": "harness", "message": "Connection reset by peer", "place": ""}
+    inbox.put({"kind": "failed", "rank": 0, **complaint})
     threading.Timer(0.5, inbox.put, [{"kind": "ended", "rank": 1, "code": -11}]).start()
     job = Job("train", "", {}, tmp_path, timeout=60, ranks=2)
     crash = supervision.Supervision(job, inbox, lambda _: None, lambda _: None).watch().crash

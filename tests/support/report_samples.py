@@ -73,10 +73,11 @@ def hostile():
         result.name = result.description = result.file = result.log = result.kept = result.replay = HOSTILE
         result.reason = "" if result.verdict == "passed" else HOSTILE
         result.warnings = result.cure = result.fixes = [HOSTILE]
+        result.cured = {HOSTILE: HOSTILE, "universal": HOSTILE}
         result.layouts = [HOSTILE, HOSTILE]
         result.exercised = {HOSTILE: HOSTILE, "engines": [{"optimizer": HOSTILE}]}
         if crash := result.crash:
-            crash.message = crash.stage = crash.detail = crash.log = HOSTILE
+            crash.message = crash.place = crash.stage = crash.detail = crash.log = HOSTILE
         for check in result.checks:
             for found in check.differences:
                 found.param = found.state = found.diagnosis = found.actual = HOSTILE
