@@ -51,7 +51,7 @@ def _try(scenario: Scenario, folder: Path, machine: Machine) -> list[Parameter]:
         if ":" in group.type and "reference" in scenario.checks:
             _require_state_in_reach(scenario, index)
     with blamed_on("scheduler"):
-        Schedule(scenario).options(scenario.steps_before(len(scenario.phases)))
+        Schedule(scenario).options(scenario.last_step)
     if scenario.setup:
         with blamed_on("setup"):
             look_up(scenario.setup)
