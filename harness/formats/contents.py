@@ -12,7 +12,7 @@ import torch
 
 from harness.deepspeed_names import COUNTERS, SCALER_FIELDS
 from harness.formats.files.stand_ins import as_saved
-from harness.formats.files.stored import AnyTensor
+from harness.formats.files.stored import AnyTensor, Fetch, Read, fetcher_of
 from harness.state import names
 from harness.state.large import lazily
 from harness.state.names import Key
@@ -45,6 +45,8 @@ class Checkpoint:
     entries: dict[Key, Callable[[], torch.Tensor | Scalar]] = field(default_factory=dict)  # each is read when called
     # The entries that lie in files as they are, as flat stretches that need not be joined to be written.
     stretches: dict[Key, Callable[[], list[AnyTensor]]] = field(default_factory=dict)
+    # The entries of which a run of elements can be read alone, with the given function, from a start to a stop.
+    runs: dict[Key, Callable[[Read, int, int], torch.Tensor]] = field(default_factory=dict)
     # The content of each file that was opened. A model file is by its TP and DP rank, and so is a shard.
     models: dict[tuple[int, int], tuple[Path, dict[str, Any]]] = field(default_factory=dict)
     shards: dict[tuple[int, int], tuple[Path, dict[str, Any]]] = field(default_factory=dict)
@@ -78,6 +80,15 @@ class Checkpoint:
     def read(self, key: Key) -> Any:
         value = self.entries[key]()
         return value.value if isinstance(value, Scalar) else value
+
+    def fetcher(self, key: Key, read: Read) -> Fetch:
+        """For a rank that needs only its own part of an entry. A universal checkpoint's is mapped."""
+        return functools.partial(self.runs[key], read) if key in self.runs else fetcher_of(self.read(key))
+
+    def scalar(self, key: Key) -> Scalar | None:
+        """None for an entry that has elements."""
+        value = None if key in self.runs else self.entries[key]()
+        return value if isinstance(value, Scalar) else None
 
     def snapshot(self) -> Snapshot:
         values = map_on_all_cores(lambda key: lazily(functools.partial(self.read, key)), self.entries, WHOLE_TENSORS)

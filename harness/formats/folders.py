@@ -56,7 +56,7 @@ def locate(path: str | os.PathLike[str]) -> Listing:
             raise CheckpointError(
                 f"{folder}: {'this is a file, not a folder' if folder.exists() else 'no such folder'}"
             )
-        listing = _list(folder)
+        listing = list_files(folder)
         if listing.models or listing.optimizers or listing.is_universal:
             return listing
         for pointer in (folder / "latest", folder / "latest_universal"):
@@ -64,7 +64,7 @@ def locate(path: str | os.PathLike[str]) -> Listing:
                 tag = pointer.read_text(encoding="utf-8-sig", errors="replace").strip()
                 if not tag or "\0" in tag or not (folder / tag).is_dir():
                     raise CheckpointError(f"{pointer}: it names {tag[:200]!r}, and there is no such folder beside it")
-                return _list(folder / tag)
+                return list_files(folder / tag)
         inside = [entry.name for entry in sorted(folder.iterdir()) if _is_checkpoint(entry)]
     except OSError as error:
         raise CheckpointError(f"{error.filename or folder}: {error.strerror}") from None
@@ -81,7 +81,7 @@ def holds_checkpoint(path: Path) -> bool:
     return any(path.glob("*mp_rank_*_model_states.pt"))
 
 
-def _list(folder: Path) -> Listing:
+def list_files(folder: Path) -> Listing:
     listing = Listing(folder, {}, {}, "")
     for entry in sorted(folder.iterdir()):
         if match := _MODEL.fullmatch(entry.name):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from harness.formats.files import pickles
 from harness.formats.files.stand_ins import with_tensors
 from harness.formats.files.stored import AnyTensor, loaded, place_of
 from harness.formats.folders import Listing, model_file_name, other_layout
+from harness.formats.stamps import STAMP
 from harness.scenario.settings import setting
 from harness.state.names import BUFFER
 
@@ -62,7 +64,7 @@ def begin(listing: Listing, kind: str) -> Checkpoint:
     per_dp_rank = not shared and (bool(listing.models) or _is_zero3(listing))
     dp_rank = 0 if per_dp_rank else None
     header = read_model_file(listing.folder / model_file_name(0, dp_rank))
-    zero = _stage(header, listing)
+    zero = stage_of(header, listing)
     model_files = [listing.folder / model_file_name(tp_rank, dp_rank) for tp_rank in range(header["mp_world_size"])]
     checkpoint = Checkpoint(
         listing.folder, kind, zero, header["dp_world_size"], len(model_files), header, model_files, []
@@ -74,7 +76,7 @@ def begin(listing: Listing, kind: str) -> Checkpoint:
     return checkpoint
 
 
-def _stage(header: dict[str, Any], listing: Listing) -> int:
+def stage_of(header: dict[str, Any], listing: Listing) -> int:
     if isinstance(header["ds_config"], dict):
         stage = setting(header, "ds_config.zero_optimization", 0)
         return int(stage.get("stage", 0) if isinstance(stage, dict) else stage)
@@ -89,6 +91,26 @@ def _is_zero3(listing: Listing) -> bool:
     """Asked only when no model file is left, to name the one that is missing."""
     shards = list(listing.optimizers.values())
     return bool(shards) and setting(pickles.load(shards[0], lazy=True), "optimizer_state_dict.zero_stage") == 3
+
+
+def excludes_frozen(checkpoint: Checkpoint) -> Callable[[str], bool]:
+    """Tells whether a frozen weight was left out on purpose, by `exclude_frozen_parameters`, as Trainer's LoRA does."""
+    header, trained = checkpoint.header, {name for members in checkpoint.members for name in members}
+    if checkpoint.zero >= 2:
+        is_excluding = "frozen_param_shapes" in header and header["frozen_param_shapes"] is None
+    else:  # nothing records it, but then no frozen weight is there, unless under the second name of a tie
+        kept = {name for name, weight in module_weights(header).items() if name not in trained and weight.numel()}
+        second_names = header.get("shared_params") or {}
+        if STAMP in header:
+            second_names = kept - set(header[STAMP]["frozen"])
+        is_excluding = kept <= set(second_names)
+    modules = getattr(header["module"], "_metadata", None)  # has every module, even one of which nothing was kept
+
+    def is_excluded(name: str) -> bool:
+        was_there = modules is None or name.rpartition(".")[0] in modules
+        return is_excluding and was_there and name not in header["module"]
+
+    return is_excluded
 
 
 def buffer_names(header: dict[str, Any]) -> set[str]:

@@ -8,7 +8,7 @@ from harness.errors import CheckpointError
 from harness.formats.contents import Checkpoint
 from harness.formats.files import integrity
 from harness.formats.files.changes import Watch
-from harness.formats.folders import locate
+from harness.formats.folders import Listing, locate
 from harness.formats.universal.layout import GLOBAL_FILE
 from harness.formats.universal.reader import open_universal
 from harness.formats.zero.reader import open_native
@@ -20,7 +20,10 @@ MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError
 
 def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True, watch: Watch | None = None) -> Checkpoint:
     """Reads no tensor, and so checks no tensor's CRC."""
-    listing = locate(path)
+    return open_listed(locate(path), strict, watch)
+
+
+def open_listed(listing: Listing, strict: bool, watch: Watch | None) -> Checkpoint:
     if watch:
         watch.add([*listing.models.values(), *listing.optimizers.values(), listing.folder / GLOBAL_FILE])
     try:

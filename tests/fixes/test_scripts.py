@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from plain_training import PEAKS, on_ranks
 
-import harness
 from harness.formats.reading import open_checkpoint
 
 ROOT = Path(__file__).parents[2]
@@ -24,6 +23,7 @@ TORCHRUN = [
     "--rdzv-endpoint=127.0.0.1:0",
     "--local-addr=127.0.0.1",
 ]
+NOTE_THE_START = "open(f'from {engine.global_steps}', 'w').close()"
 ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -48,16 +48,18 @@ def uninterrupted(script, folder):
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.nightly)], ids=["eager", "compiled"])
 def test_the_pages_example_ends_where_an_uninterrupted_run_does(session, tmp_path, tmp_path_factory, compiles):
-    (tmp_path / "train.py").write_text(first_block("python"))
-    for program, *words in map(shlex.split, first_block("sh").splitlines()):
-        launcher = [*TORCHRUN, *words[:2], SUPPORT / "run_on_cpu.py", *words[2:]]
-        python(tmp_path, *{"torchrun": launcher, "roundtrip": ["-m", "harness", *words]}[program], compiles=compiles)
-    assert harness.diff(tmp_path / "run" / "global_step10", tmp_path / "run" / "converted").passed
+    # An engine that started afresh would reach the same state, and so the script is made to show where it starts.
+    (tmp_path / "train.py").write_text(first_block("python").replace("for step in", f"{NOTE_THE_START}\nfor step in"))
+    for _, *words in map(shlex.split, first_block("sh").splitlines()):
+        python(tmp_path, *TORCHRUN, *words[:2], SUPPORT / "run_on_cpu.py", *words[2:], compiles=compiles)
+    assert sorted(path.name for path in tmp_path.glob("from *")) == ["from 0", "from 10", "from 15"]
+    saves = [open_checkpoint(tmp_path / "run" / f"global_step{step}") for step in (10, 15, 20)]
+    assert [(save.zero, save.dp) for save in saves] == [(2, 2), (3, 1), (1, 2)]
     assert any((tmp_path / "compiled").rglob("*.so")) == compiles
     straight = tmp_path_factory.mktemp("uninterrupted")
     on_ranks(session, uninterrupted, tmp_path / "train.py", straight)
     expected, resumed = (open_checkpoint(folder / "run") for folder in (straight, tmp_path))
-    assert (resumed.zero, resumed.dp, resumed.header["global_steps"]) == (3, 1, 20)
+    assert resumed.header["global_steps"] == 20
     assert [group["lr"] for group in resumed.groups] == [0.02, 1e-3]
     for key in [("0.weight", "fp32"), ("0.weight", "momentum_buffer"), ("2.bias", "fp32"), ("2.bias", "exp_avg_sq")]:
         assert (resumed.read(key) - expected.read(key)).norm() < 1e-4 * expected.read(key).norm()

@@ -137,8 +137,8 @@ def changed_model(change):
     return model
 
 
-def misfit(folder, change, tag=None, **settings):
-    harness.fixes.apply()
+def misfit(folder, change, tag=None, fixes="all", **settings):
+    harness.fixes.apply(fixes)
     return refusal(initialize(config(2, universal=True, **settings), changed_model(change)), folder, tag=tag)
 
 
@@ -149,7 +149,7 @@ def misfit(folder, change, tag=None, **settings):
         ("larger", {}, "it has no weights for extra.weight"),
         ("smaller", {}, "it has weights for last.bias, which the model does not have"),
         ("tied", {}, "norm.bias was trained on its own, and is now tied"),
-        (None, {"tag": "global_step3"}, "this checkpoint has not been converted"),
+        (None, {"tag": "global_step3", "fixes": "universal"}, "this checkpoint has not been converted"),
         (None, {"tag": "absent"}, "absent: no such folder"),
         (None, {"optimizer": ADAMW}, "first.weight and first.bias were in different groups"),
     ],
@@ -175,7 +175,7 @@ def test_a_load_that_is_not_strict_leaves_a_new_layer_as_it_is(session, saved):
 
 
 def restart_after_a_save(folder):
-    harness.fixes.apply()
+    harness.fixes.apply("universal")
     engine, warned = initialize(config(2, universal=True)), []
     for _ in range(2):
         with warnings.catch_warnings(record=True) as caught:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from harness.errors import CheckpointError
+
+Answer = TypeVar("Answer")
 
 
 @contextlib.contextmanager
@@ -20,6 +23,16 @@ def failing_together() -> Iterator[None]:
         raise
     if complaint := _first_complaint(None):
         raise CheckpointError(complaint)
+
+
+def first_ranks_answer(question: Callable[[], Answer]) -> Answer:
+    """Rank 0's, on every rank: with node-local storage each node has a folder of its own."""
+    answer: list[Any] = [None]
+    with failing_together():
+        if dist.get_rank() == 0:
+            answer = [question()]
+    dist.broadcast_object_list(answer, src=0)
+    return answer[0]
 
 
 def _first_complaint(own: str | None) -> str | None:

@@ -1,7 +1,8 @@
-"""Matches a universal checkpoint with a live engine, and refuses one that does not fit. Changes nothing."""
+"""Matches a checkpoint with a live engine, and refuses one that does not fit. Changes nothing."""
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -11,10 +12,15 @@ from harness.fixes import partitions
 from harness.fixes.partitions import Master
 from harness.fixes.patching import warn
 from harness.fixes.universal import frozen_weights
+from harness.fixes.universal.model_file import unpickled
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.files import pickles
+from harness.formats.files.stored import loaded
+from harness.formats.model_file import excludes_frozen, saved_name
 from harness.formats.universal.layout import GLOBAL_FILE
-from harness.state.names import FROZEN, MASTER, OWN_STATES
+from harness.formats.zero.partitioned import inner_state
+from harness.formats.zero.unpartitioned import zero0_state
+from harness.state.names import BUFFER, FROZEN, MASTER, OWN_STATES
 from harness.state.values import plain
 
 _ADDED_LATER = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "step"}  # by schedulers and kernels
@@ -23,25 +29,38 @@ _WEIGHTS_ALONE = "To load the weights alone, pass load_optimizer_states=False"
 
 
 class Fit:
-    def __init__(self, engine: Any, checkpoint: Checkpoint, masters: list[Master]) -> None:
-        self.engine, self.checkpoint, self.masters = engine, checkpoint, masters
-        if checkpoint.kind != "universal":
-            raise self._misfit("load_universal is set, and this checkpoint has not been converted")
+    def __init__(self, fix: str, engine: Any, checkpoint: Checkpoint, masters: list[Master]) -> None:
+        self.fix, self.engine, self.checkpoint, self.masters = fix, engine, checkpoint, masters
         self.names = {parameter: name for name, parameter in engine.module.named_parameters()}
         self.trained = {parameter for master in masters for parameter in master.parameters}
         self.states = checkpoint.state_names()
         self.left_frozen: dict[str, str] = {}  # why each frozen weight that cannot be loaded keeps its values
+        self.excluded: set[str] = set()  # the frozen weights that the save was told to leave out
+        for name, parameter in engine.module.named_parameters(remove_duplicate=False):
+            # `exclude_frozen_parameters` overlooks the second name of a tied weight.
+            if parameter not in self.trained and self.names[parameter] not in self.states and name in self.states:
+                self.names[parameter] = name
 
-    def weights(self, name: str) -> torch.Tensor:
-        return self.checkpoint.read((name, FROZEN if FROZEN in self.states[name] else MASTER))
+    def weights_state(self, name: str) -> str:
+        return FROZEN if FROZEN in self.states[name] else MASTER
+
+    def dtype_of(self, name: str, state: str) -> torch.dtype:
+        return self.checkpoint.fetcher((name, state), loaded)(0, 1).dtype
+
+    def frozen(self) -> list[Any]:
+        """The parameters that the optimizer does not hold, and that can be loaded."""
+        left = self.left_frozen.keys() | self.excluded
+        return [p for p, name in self.names.items() if self._is_frozen(p) and name not in left]
 
     def check_weights(self, strict: bool) -> None:
-        shapes = self.checkpoint.shapes
+        shapes, is_excluded = self.checkpoint.shapes, excludes_frozen(self.checkpoint)
         for parameter, name in self.names.items():
             shard_map = partitions.shard_map(name, parameter)
             shape = list(shard_map.shape if shard_map else getattr(parameter, "ds_shape", parameter.shape))
-            is_frozen = parameter not in self.trained and partitions.local_size(parameter)
-            if is_frozen and (reason := self._unloadable(parameter, name)):
+            is_frozen = self._is_frozen(parameter)
+            if is_frozen and name not in self.states and is_excluded(name):
+                self.excluded.add(name)
+            elif is_frozen and (reason := self._unloadable(parameter, name)):
                 self.left_frozen[name] = reason
             elif name in shapes and list(shapes[name]) != shape:
                 difference = f"has the shape {list(shapes[name])} there, and {shape} in the model"
@@ -57,20 +76,37 @@ class Fit:
         if strict and (apart := [name for members in self.checkpoint.members for name in members if name in aliases]):
             raise self._misfit(f"{apart[0]} was trained on its own, and is now tied to another. {_NOT_STRICT}")
 
-    def check_files(self, master: Master) -> None:
-        """Opens each weight that this rank will copy, since its file may hold something else."""
-        for name in (self.names[fragment.parameter] for fragment in master.fragments):
-            if name in self.checkpoint.shapes:
-                self.weights(name)
+    def check_rest_of_module(self, strict: bool, saved_module: dict[str, Any]) -> None:
+        """DeepSpeed is strict about frozen weights and buffers in its own checkpoints, and not in universal ones."""
+        module, persistent = self.engine.module, set(self.engine._get_buffer_names())
+        absent = []
+        for name, buffer in module.named_buffers():
+            if (name, BUFFER) in self.checkpoint.entries:
+                if (shape := saved_module[saved_name(name)].shape) != buffer.shape:
+                    raise self._misfit(
+                        f"{name} has the shape {list(shape)} there, and {list(buffer.shape)} in the model"
+                    )
+            elif name in persistent:
+                absent.append(name)
+        if not strict or self.checkpoint.kind != "native":
+            if absent:
+                warn(self.fix, f"{self.checkpoint.folder} has no buffer {', '.join(absent)}, left as it was built")
+            return
+        absent += [name for p, name in self.names.items() if self._is_frozen(p) and name not in self.states]
+        if absent:
+            raise self._misfit(f"it has nothing for {absent[0]}. {_NOT_STRICT}")
+        live = persistent | {name for name, _ in module.named_parameters(remove_duplicate=False)}
+        if extra := [name for name in self.states if name not in live]:
+            raise self._misfit(f"it has {extra[0]}, which the model does not have. {_NOT_STRICT}")
 
     def saved_groups(self) -> dict[int, dict[str, Any]]:
         """Each live group's saved options."""
         all_saved = self.checkpoint.groups
-        if any(pickles.holds_foreign(value) for options in all_saved for value in options.values()):
-            # These are the user's objects, which DeepSpeed's own loader unpickles in the same way.
-            content = torch.load(self.checkpoint.folder / GLOBAL_FILE, map_location="cpu", weights_only=False)
-            pairs = zip(all_saved, content["param_groups"], strict=True)
-            all_saved = [{key: real[key] for key in inert} for inert, real in pairs]
+        if self.checkpoint.unread_options or any(map(pickles.holds_foreign, all_saved)):
+            all_saved = [
+                {key: value for key, value in group.items() if key not in ("params", "param_names")}
+                for group in self._groups_with_objects()
+            ]
         groups = {live: all_saved[saved] for live, saved in self._matched_groups().items()}
         live_groups = partitions.base_optimizer(self.engine.optimizer).param_groups
         for index, options in groups.items():
@@ -79,7 +115,7 @@ class Fit:
             # Kernels of one optimizer differ in their switches, but not in their numbers.
             numbers = {name for name, value in live_groups[index].items() if type(value) in (int, float, tuple)}
             if new := sorted(numbers - set(options) - _ADDED_LATER):
-                warn("universal", f"group {index} was saved without {new[0]!r}, so probably by another optimizer")
+                warn(self.fix, f"group {index} was saved without {new[0]!r}, so probably by another optimizer")
         return groups
 
     def check_scheduler(self) -> None:
@@ -103,32 +139,38 @@ class Fit:
             raise self._misfit(
                 f"{first} and {other} have different states, and ZeRO keeps one set for both. {_WEIGHTS_ALONE}"
             )
-        states = {key: self._scalar(first, key) for key in self.states[first] if key not in OWN_STATES}
+        states = {key: self.checkpoint.scalar((first, key)) for key in self.states[first] if key not in OWN_STATES}
         for key, scalar in states.items():
             for other in others:
-                if plain(self._scalar(other, key)) != plain(scalar):
+                if plain(self.checkpoint.scalar((other, key))) != plain(scalar):
                     raise self._misfit(
                         f"{key!r} differs between {first} and {other}, and ZeRO keeps one for both. {_WEIGHTS_ALONE}"
                     )
         return states
 
+    def _groups_with_objects(self) -> list[dict[str, Any]]:
+        """These are the user's objects, which DeepSpeed's own loader unpickles in the same way."""
+        checkpoint = self.checkpoint
+        if checkpoint.kind == "universal":
+            return copy.deepcopy(unpickled(checkpoint.folder / GLOBAL_FILE)["param_groups"])
+        if checkpoint.zero:
+            inner = inner_state(unpickled(checkpoint.shards[0, 0][0])["optimizer_state_dict"])
+        else:
+            inner = zero0_state(unpickled(checkpoint.model_files[0]))
+        return copy.deepcopy(inner["param_groups"])
+
     def _unloadable(self, parameter: Any, name: str) -> str | None:
         if name not in self.states:
             return "has no weights for"
-        saved = self.weights(name)
+        dtype = self.dtype_of(name, self.weights_state(name))
         is_quantised = hasattr(getattr(parameter, "ds_tensor", None), "ds_quant_scale")
-        are_numbers = saved.is_floating_point() and parameter.is_floating_point()
-        if (
-            is_quantised
-            or not frozen_weights.is_plain(parameter)
-            or not (are_numbers or saved.dtype == parameter.dtype)
-        ):
+        are_numbers = dtype.is_floating_point and parameter.is_floating_point()
+        if is_quantised or not frozen_weights.is_plain(parameter) or not (are_numbers or dtype == parameter.dtype):
             return "may not encode its weights as the model does for"
         return None
 
-    def _scalar(self, name: str, key: str) -> Scalar | None:
-        value = self.checkpoint.entries[name, key]()
-        return value if isinstance(value, Scalar) else None
+    def _is_frozen(self, parameter: Any) -> bool:
+        return parameter not in self.trained and partitions.local_size(parameter) > 0
 
     def _matched_groups(self) -> dict[int, int]:
         """Groups are matched by their members, so their order may change."""

@@ -14,15 +14,21 @@ def is_plain(parameter: Any) -> bool:
     return type(parameter) is torch.nn.Parameter
 
 
+def own_run(parameter: Any) -> tuple[int, int]:
+    """Where this rank's elements start and stop in its TP shard of the weight."""
+    if not hasattr(parameter, "ds_tensor"):
+        return 0, parameter.numel()
+    length = len(parameter.ds_tensor)
+    start = torch.distributed.get_rank(parameter.ds_process_group) * length
+    return start, min(start + length, parameter.ds_numel)
+
+
 def load(parameter: Any, saved: torch.Tensor) -> None:
-    """`saved` is all of this TP rank's weight, flat."""
+    """`saved` is that run, flat."""
     if not hasattr(parameter, "ds_tensor"):
         _copy(parameter.data, saved.view_as(parameter))
         return
-    part = parameter.ds_tensor.data
-    start = torch.distributed.get_rank(parameter.ds_process_group) * len(part)
-    own = saved[start : start + len(part)]
-    _copy(part[: len(own)], own)
+    _copy(parameter.ds_tensor.data[: len(saved)], saved)
     parameter.ds_secondary_tensor = None  # hpZ's second copy, which upstream drops only for weights that train
 
 

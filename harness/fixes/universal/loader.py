@@ -1,12 +1,10 @@
-"""Puts a universal checkpoint's state into a live engine, whatever its stage and its optimizers."""
+"""Puts a checkpoint's state into a live engine, whatever the layouts of the two and whatever its optimizers."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import zipfile
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,76 +16,142 @@ from harness.fixes.partitions import MOMENTUM, Fragment, Master
 from harness.fixes.patching import warn
 from harness.fixes.universal import frozen_weights
 from harness.fixes.universal.fit import Fit
-from harness.formats.contents import Scalar
-from harness.formats.files import integrity
+from harness.fixes.universal.model_file import ModelFile
+from harness.fixes.universal.own_part import OwnPart
+from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.model_file import saved_name
-from harness.formats.reading import open_checkpoint
-from harness.state.names import BUFFER, MASTER
+from harness.state.names import MASTER
 
 
-def _fill(flat: torch.Tensor, fragment: Fragment, shard: torch.Tensor) -> None:
-    fragment.of(flat).copy_(shard[fragment.start : fragment.start + fragment.size])
+class Options(NamedTuple):
+    strict: bool
+    optimizer_states: bool
+    scheduler_states: bool
+    custom_load_fn: Callable[..., Any] | None
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> Options:
+        """From those of `load_checkpoint`."""
+        resumes = not keywords.get("load_module_only", False)
+        return cls(
+            keywords.get("load_module_strict", True),
+            resumes and keywords.get("load_optimizer_states", True),
+            resumes and keywords.get("load_lr_scheduler_states", True),
+            keywords.get("custom_load_fn"),
+        )
 
 
 class Loader:
-    def __init__(
-        self, engine: Any, folder: Path, *, strict: bool, optimizer_states: bool, scheduler_states: bool
-    ) -> None:
-        """Refuses a checkpoint that does not fit, before anything is changed. Ranks may disagree about that."""
-        self.engine, self.folder, self.optimizer_states = engine, folder, optimizer_states
-        self.checkpoint = open_checkpoint(folder)
-        for file in self.checkpoint.files[torch.distributed.get_rank() :: torch.distributed.get_world_size()]:
-            integrity.verify(file)
+    def __init__(self, fix: str, engine: Any, checkpoint: Checkpoint, options: Options) -> None:
+        """Reads this rank's part, or refuses a checkpoint that does not fit. Changes nothing. Ranks may disagree."""
+        self.fix, self.engine, self.checkpoint, self.options = fix, engine, checkpoint, options
+        self.own_part = OwnPart(engine, checkpoint)
         self.base = partitions.base_optimizer(engine.optimizer)
         self.masters = [
             master
             for master in partitions.masters(engine.optimizer)
             if any(p.requires_grad and partitions.local_size(p) for p in master.parameters)
         ]
-        fit = self.fit = Fit(engine, self.checkpoint, self.masters)
+        # DeepSpeed calls it for its own checkpoints only.
+        self.custom_load_fn = options.custom_load_fn if checkpoint.kind == "native" else None
+        fit = self.fit = Fit(fix, engine, checkpoint, self.masters)
         self.names = fit.names
-        fit.check_weights(strict)
-        for master in self.masters:
-            fit.check_files(master)
-        self.groups = fit.saved_groups() if optimizer_states else {}
-        self.shared_states = [fit.shared_states(master) if optimizer_states else {} for master in self.masters]
-        if optimizer_states and scheduler_states:
+        self.model_file = ModelFile(engine, checkpoint)
+        fit.check_weights(options.strict)
+        if not self.custom_load_fn:
+            fit.check_rest_of_module(options.strict, self.model_file.module)
+        self.groups = fit.saved_groups() if options.optimizer_states else {}
+        kinds = [fit.shared_states(master) if options.optimizer_states else {} for master in self.masters]
+        if options.optimizer_states and options.scheduler_states:
             fit.check_scheduler()
+        self.weights = [self._read_weights(master) for master in self.masters]
+        self.states = [self._read_states(master, own) for master, own in zip(self.masters, kinds, strict=True)]
+        self.frozen = {
+            parameter: self._saved_weights(parameter, *frozen_weights.own_run(parameter)) for parameter in fit.frozen()
+        }
+        self.module_state = self._read_module_state() if self.custom_load_fn else None
+
+    def _read_weights(self, master: Master) -> list[tuple[Fragment, torch.Tensor]]:
+        return [
+            (
+                fragment,
+                self._read(torch.empty(fragment.size, dtype=master.tensor.dtype, device="cpu"), fragment, MASTER),
+            )
+            for fragment in master.fragments
+            if self.names[fragment.parameter] in self.checkpoint.shapes
+        ]
+
+    def _read(self, flat: torch.Tensor, fragment: Fragment, state: str) -> torch.Tensor:
+        name = self.names[fragment.parameter]
+        state = self.fit.weights_state(name) if state == MASTER else state
+        return self.own_part.fill(flat, fragment.parameter, name, state, fragment.start)
+
+    def _saved_weights(self, parameter: Any, start: int, stop: int) -> torch.Tensor:
+        if start >= stop:
+            return torch.empty(0, dtype=parameter.dtype, device="cpu")
+        name = self.names[parameter]
+        return self.own_part.fetcher(parameter, name, self.fit.weights_state(name))(start, stop)
+
+    def _read_states(self, master: Master, kinds: dict[str, Scalar | None]) -> dict[str, Scalar | torch.Tensor]:
+        """Every tensor is a flat copy on the CPU."""
+        states: dict[str, Scalar | torch.Tensor] = {}
+        for key, scalar in kinds.items():
+            if scalar is not None:
+                states[key] = scalar
+            elif key == MOMENTUM and master.whole_momenta:
+                sizes = [fragment.parameter.numel() for fragment in master.fragments]
+                if sizes:
+                    flat = states[key] = torch.empty(sum(sizes), dtype=torch.float32, device="cpu")
+                    for fragment, matrix in zip(master.fragments, flat.split(sizes), strict=True):
+                        self._read(matrix, fragment._replace(start=0), key)
+            else:
+                # DeepSpeed's CPU Adam may keep fp32 moments beside bf16 weights.
+                is_wide = getattr(kernels.stepper(self.base), "fp32_optimizer_states", False)
+                dtype = torch.float32 if is_wide else master.tensor.dtype
+                flat = states[key] = torch.zeros(master.tensor.numel(), dtype=dtype, device="cpu")
+                for fragment in master.fragments:
+                    self._read(fragment.of(flat), fragment, key)
+        return states
+
+    def _read_module_state(self) -> dict[str, Any]:
+        """The module's `state_dict` as a save at this layout would hold it. ZeRO-3 saves its parameters empty."""
+        parameters = {saved_name(n): p for n, p in self.engine.module.named_parameters(remove_duplicate=False)}
+        state = copy.copy(self.model_file.module)
+        for name, value in state.items():
+            parameter = parameters.get(name)
+            if parameter is not None and self.names[parameter] in self.checkpoint.shapes:
+                weights = self._saved_weights(parameter, 0, parameter.numel())
+                state[name] = weights.to(parameter.dtype).view(parameter.shape)
+            else:
+                state[name] = copy.deepcopy(value)
+        return state
 
     def load(self) -> None:
         if hasattr(self.engine.optimizer, "_wait_for_offload_copies"):
             self.engine.optimizer._wait_for_offload_copies()
+        if self.custom_load_fn:
+            self.custom_load_fn(src=self.module_state, dst=self.engine.module)
         with torch.no_grad():
-            for master, states in zip(self.masters, self.shared_states, strict=True):
-                for fragment in master.fragments:
-                    if self.names[fragment.parameter] in self.checkpoint.shapes:
-                        _fill(master.tensor.data, fragment, self._weights(fragment.parameter))
-                if self.optimizer_states:
+            for master, weights, states in zip(self.masters, self.weights, self.states, strict=True):
+                if not self.custom_load_fn or master.tensor is not master.parameters[0]:
+                    _load_weights(master, weights)
+                if self.options.optimizer_states:
                     self._load_states(master, states)
             self._refresh_working_weights()
-            self._load_frozen()
-            self._load_buffers()
-            self._load_extra_states()
-        if self.optimizer_states:
+            if not self.custom_load_fn or self.engine.zero_optimization_stage() >= 2:
+                self._load_frozen()
+            if not self.custom_load_fn:
+                self.model_file.load_buffers()
+                self.model_file.load_extra_states()
+        if self.options.optimizer_states:
             for index, options in self.groups.items():
                 live = self.base.param_groups[index]
-                live.update(kernels.resumed_options("universal", self.base, live, copy.deepcopy(options)))
+                live.update(kernels.resumed_options(self.fix, self.base, live, copy.deepcopy(options)))
             self._load_loss_scale()
             for relink in ("_relink_hp_params_optimizer_state", "_move_state_to_backup_optimizer"):
                 getattr(self.engine.optimizer, relink, lambda: None)()
 
-    def _shard(self, parameter: Any, state: str, whole: torch.Tensor) -> torch.Tensor:
-        shard_map = partitions.shard_map(self.names[parameter], parameter)
-        return shard_map.split(whole, partitions.tp_rank(self.engine), state) if shard_map else whole.reshape(-1)
-
-    def _weights(self, parameter: Any) -> torch.Tensor:
-        return self._shard(parameter, MASTER, self.fit.weights(self.names[parameter]))
-
-    def _saved_state(self, parameter: Any, key: str) -> torch.Tensor:
-        return self._shard(parameter, key, self.checkpoint.read((self.names[parameter], key)))
-
-    def _load_states(self, master: Master, states: dict[str, Scalar | None]) -> None:
-        """Every tensor is a copy: the saved ones are mapped to files that a later conversion may replace."""
+    def _load_states(self, master: Master, states: dict[str, Scalar | torch.Tensor]) -> None:
         live = self.base.state[master.tensor]
         live.clear()
         group, saved_group = self.base.param_groups[master.group], self.groups[master.group]
@@ -95,22 +159,18 @@ class Loader:
             live.update(fresh_state(self.base, group, master.tensor))
         if "exp_avg" in states and "step" in saved_group and kernels.counts_in_states(self.base):
             states = {"step": Scalar(saved_group["step"])} | states
-        if group.get("use_muon") and MOMENTUM in states and master.fragments:
-            saved = self.checkpoint.read((self.names[master.fragments[0].parameter], MOMENTUM))
-            if saved.dtype == torch.float16:
-                scaled_momentum.note_fp16_momentum(self.base, getattr(self.checkpoint.loss_scaler, "cur_scale", 1))
-        for key, scalar in states.items():
-            if scalar is not None:
-                live[key] = kernels.resumed_scalar(self.base, group, key, scalar.value, master.tensor.device)
+        has_momentum = group.get("use_muon") and MOMENTUM in states and master.fragments
+        if has_momentum and self.fit.dtype_of(self.names[master.fragments[0].parameter], MOMENTUM) == torch.float16:
+            scaled_momentum.note_fp16_momentum(self.base, getattr(self.checkpoint.loss_scaler, "cur_scale", 1))
+        for key, saved in states.items():
+            if isinstance(saved, Scalar):
+                live[key] = kernels.resumed_scalar(self.base, group, key, saved.value, master.tensor.device)
             elif key == MOMENTUM and master.whole_momenta:
-                if matrices := [self._saved_state(held.parameter, key).float() for held in master.fragments]:
-                    live[key] = torch.cat(matrices).to(master.tensor.device)
-            else:
-                # DeepSpeed's CPU Adam may keep fp32 moments beside bf16 weights.
-                dtype = torch.float32 if getattr(kernels.stepper(self.base), "fp32_optimizer_states", False) else None
-                live[key] = torch.zeros_like(master.tensor, dtype=dtype, requires_grad=False)
-                for fragment in master.fragments:
-                    _fill(live[key], fragment, self._saved_state(fragment.parameter, key))
+                live[key] = saved.to(master.tensor.device)
+            elif master.tensor.is_contiguous():
+                live[key] = saved.view(master.tensor.shape).to(master.tensor.device)
+            else:  # a fused kernel wants the strides of its weights, such as channels_last
+                live[key] = torch.empty_like(master.tensor, dtype=saved.dtype).copy_(saved.view(master.tensor.shape))
 
     def _refresh_working_weights(self) -> None:
         """Upstream does this itself for ZeRO-1 and 2."""
@@ -120,38 +180,18 @@ class Loader:
                 optimizer._reassign_or_swap_out_partitioned_parameters(index)
         elif stage == 0:
             for master in self.masters:
+                flat = master.tensor.data.reshape(-1)
                 for fragment in master.fragments:
-                    fragment.parameter.copy_(fragment.of(master.tensor.data).view_as(fragment.parameter))
+                    fragment.parameter.copy_(fragment.of(flat).view(fragment.parameter.shape))
 
     def _load_frozen(self) -> None:
-        left = self.fit.left_frozen
-        for parameter, name in self.names.items():
-            if parameter not in self.fit.trained and partitions.local_size(parameter) and name not in left:
-                frozen_weights.load(parameter, self._weights(parameter))
+        for parameter, saved in self.frozen.items():
+            frozen_weights.load(parameter, saved)
+        left, folder = self.fit.left_frozen, self.checkpoint.folder
         for reason in dict.fromkeys(left.values()):
             names = [name for name in left if left[name] == reason]
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-            warn("universal", f"{self.folder} {reason} the frozen {', '.join(names[:5])}{more}, left as it was built")
-
-    def _load_buffers(self) -> None:
-        """Upstream loads them from 0.20.3 on, but for those inside a checkpoint_wrapper."""
-        has_upstream = hasattr(self.engine, "_load_universal_checkpoint_buffers")
-        for name, buffer in self.engine.module.named_buffers():
-            if (name, BUFFER) in self.checkpoint.entries and (saved_name(name) != name or not has_upstream):
-                buffer.copy_(self._saved_module[saved_name(name)])
-
-    def _load_extra_states(self) -> None:
-        for name, module in self.engine.module.named_modules():
-            key = saved_name(f"{name}._extra_state".lstrip("."))
-            if type(module).set_extra_state is not torch.nn.Module.set_extra_state and key in self._saved_module:
-                module.set_extra_state(copy.deepcopy(self._saved_module[key]))
-
-    @functools.cached_property
-    def _saved_module(self) -> dict[str, Any]:
-        """This TP rank's. It holds the user's objects, and DeepSpeed has just unpickled it in the same way."""
-        files = self.checkpoint.model_files
-        own = files[partitions.tp_rank(self.engine) * len(files) // self.engine.mp_world_size]
-        return torch.load(own, map_location="cpu", mmap=zipfile.is_zipfile(own), weights_only=False)["module"]
+            warn(self.fix, f"{folder} {reason} the frozen {', '.join(names[:5])}{more}, left as it was built")
 
     def _load_loss_scale(self) -> None:
         """What a dynamic scaler has learnt. Its settings, a static scale and the clip stay as the config gives them."""
@@ -159,11 +199,19 @@ class Loader:
         clip = self.engine.gradient_clipping()
         if self.engine.zero_optimization_stage() in (1, 2) and self.checkpoint.clip not in (None, clip):
             warn(
-                "universal",
-                f"the config's clip of {clip} is used, where DeepSpeed takes the saved {self.checkpoint.clip}",
+                self.fix, f"the config's clip of {clip} is used, where DeepSpeed takes the saved {self.checkpoint.clip}"
             )
         live = getattr(optimizer, "loss_scaler", None) or getattr(optimizer, "loss_scale_config", None)
         if getattr(saved, "dynamic", False) and (
             getattr(live, "dynamic", False) or getattr(live, "dynamic_loss_scale", False)
         ):
             vars(live).update({name: getattr(saved, name) for name in SCALER_FIELDS})
+
+
+def _load_weights(master: Master, weights: list[tuple[Fragment, torch.Tensor]]) -> None:
+    tensor = master.tensor.data
+    for fragment, saved in weights:
+        if fragment.size == tensor.numel():  # it need not be contiguous
+            tensor.copy_(saved.view(tensor.shape))
+        else:
+            fragment.of(tensor).copy_(saved)

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import torch.distributed as dist
-
 from harness.errors import CheckpointError
-from harness.fixes.universal.agreement import failing_together
 from harness.formats.files import pickles
 from harness.formats.model_file import read_model_file
 from harness.formats.stamps import is_our_index
@@ -16,16 +13,6 @@ from harness.scenario.settings import setting
 
 
 def unknown_origin(folder: Path) -> str | None:
-    """Rank 0's answer, on every rank: with node-local storage each node has a folder of its own."""
-    answer: list[str | None] = [None]
-    with failing_together():
-        if dist.get_rank() == 0:
-            answer = [_origin(folder)]
-    dist.broadcast_object_list(answer, src=0)
-    return answer[0]
-
-
-def _origin(folder: Path) -> str | None:
     models = sorted(folder.glob("*mp_rank_*_model_states.pt"))
     if not models or not (folder / GLOBAL_FILE).is_file():
         return None  # the loader says what is missing

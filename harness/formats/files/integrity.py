@@ -46,6 +46,11 @@ class Archive:
             for _ in self._checked_chunks(name):
                 pass
 
+    def check_crc(self, name: str, crc: int) -> None:
+        record = self.records[name]
+        if self.has_crcs and crc != record.CRC:
+            raise CheckpointError(f"{self.path}: the file is damaged: {record.filename} fails its CRC")
+
     def _checked_chunks(self, name: str) -> Iterator[bytes]:
         record = self.records[name]
         self.start(name)
@@ -55,8 +60,7 @@ class Archive:
                 raise zipfile.BadZipFile(f"{record.filename} ends early")
             left, crc = left - len(chunk), crc32(chunk, crc)
             yield chunk
-        if self.has_crcs and crc != record.CRC:
-            raise CheckpointError(f"{self.path}: the file is damaged: {record.filename} fails its CRC")
+        self.check_crc(name, crc)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
@@ -85,6 +85,8 @@ class Stored:
 
 
 AnyTensor: TypeAlias = torch.Tensor | Stored
+Fetch: TypeAlias = Callable[[int, int], torch.Tensor]  # gives a flat tensor's elements from a start to a stop
+Read: TypeAlias = Callable[[AnyTensor], torch.Tensor]
 
 
 def read_into(file: Path, start: int, buffer: memoryview) -> None:
@@ -115,6 +117,11 @@ def tensor_of(content: Any, dtype: torch.dtype) -> torch.Tensor:
 
 def loaded(value: Any) -> Any:
     return value.read() if isinstance(value, Stored) else value
+
+
+def fetcher_of(tensor: torch.Tensor) -> Fetch:
+    flat = tensor.reshape(-1)
+    return lambda start, stop: flat[start:stop]
 
 
 def flattened(tensor: AnyTensor) -> AnyTensor:

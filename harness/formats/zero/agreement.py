@@ -24,7 +24,7 @@ from harness.state.values import plain
 
 _SAMPLE = 1024  # elements in a row. A step moves nearly every weight, so a few rows of a span tell as much as all.
 _SAMPLES = 8
-_IF_DELIBERATE = "If that is deliberate, pass --no-strict"
+IF_DELIBERATE = "If that is deliberate, pass --no-strict"
 _NOT_ONE_SAVE = "they are not from one save"
 # The rest of a config may differ from rank to rank, as a job's name or a path does.
 _SHARED_SETTINGS = (
@@ -41,7 +41,7 @@ def check_files(models: Shards, shards: Shards, strict: bool) -> None:
         if name and ranks_in(name) not in (None, ranks_in(file.name)):
             raise CheckpointError(f"{file}: it was saved as {name}, so it holds another rank's state")
     if strict:
-        _same(models + shards, "DeepSpeed config", _shared_settings, f"{_NOT_ONE_SAVE}. {_IF_DELIBERATE}")
+        _same(models + shards, "DeepSpeed config", _shared_settings, f"{_NOT_ONE_SAVE}. {IF_DELIBERATE}")
     _same(models + shards, "DeepSpeed version", lambda content: content.get("ds_version"))
     _same(models, "step", lambda content: content["global_steps"])
     _same(models, "scheduler", lambda content: _readable(content.get("lr_scheduler") or {}))
@@ -114,7 +114,7 @@ def check_weights(file: Path, model: dict[str, Any], rank_state: TpRankState) ->
             if not _is_rounded(flat[span.start : span.start + len(span.values)], span.values):
                 raise CheckpointError(
                     f"{span.file}: its weights of {name} are not those in {file.name}; the files are from different "
-                    f"steps, or the weights were changed behind the optimizer's back. {_IF_DELIBERATE}"
+                    f"steps, or the weights were changed behind the optimizer's back. {IF_DELIBERATE}"
                 )
 
 
@@ -136,5 +136,5 @@ def check_step_counts(file: Path, model: dict[str, Any], rank_state: TpRankState
         if state == "step" and plain(value) != applied:
             raise CheckpointError(
                 f"{file}: it is from step {applied}, and the optimizer in {shard_file.name} has taken {plain(value):g} "
-                f"steps; the files are from different steps, or the optimizer was reset. {_IF_DELIBERATE}"
+                f"steps; the files are from different steps, or the optimizer was reset. {IF_DELIBERATE}"
             )

@@ -57,9 +57,8 @@ def read_zero12(header: dict[str, Any], shards: Shards) -> TpRankState:
             near = names[max(0, bisect.bisect_right(starts, low) - 1) : bisect.bisect_left(starts, high)]
             sizes = {name: math.prod(shapes[name]) for name in near}
             held = {name: n for name, n in sizes.items() if n and offsets[name] < high and offsets[name] + n > low}
-            # Optimizer offload and BF16_Optimizer, which writes no zero_stage, partition the momentum like any state.
-            by_matrix = rank_state.groups[group].get("use_muon") and "zero_stage" in shard
-            by_matrix = by_matrix and MOMENTUM in state and not offloads_optimizer(header["ds_config"])
+            is_muons = rank_state.groups[group].get("use_muon") and MOMENTUM in state
+            by_matrix = is_muons and keeps_whole_momenta(header, shard)
             if by_matrix:
                 _add_whole_momenta(rank_state, state[MOMENTUM], held, group, file)
             partition_shaped = {key: value for key, value in state.items() if not (by_matrix and key == MOMENTUM)}
@@ -68,6 +67,11 @@ def read_zero12(header: dict[str, Any], shards: Shards) -> TpRankState:
                 first, last = max(low, offsets[name]), min(high, offsets[name] + count)
                 rank_state.add_state(name, state, flat, slice(first - low, last - low), first - offsets[name], file)
     return rank_state
+
+
+def keeps_whole_momenta(header: dict[str, Any], shard: dict[str, Any]) -> bool:
+    """Optimizer offload and BF16_Optimizer, which writes no zero_stage, partition Muon's momentum like any state."""
+    return "zero_stage" in shard and not offloads_optimizer(header["ds_config"])
 
 
 def _add_whole_momenta(rank_state: TpRankState, momentum: Any, held: dict[str, int], group: int, file: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from harness.errors import CheckpointError
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.files import pickles
 from harness.formats.files.stand_ins import holds_foreign, with_tensors
-from harness.formats.files.stored import flattened
+from harness.formats.files.stored import Fetch, Read, flattened
 from harness.formats.folders import Listing, model_file_name, other_layout
 from harness.formats.model_file import begin, module_weights, read_model_file
 from harness.formats.stamps import STAMP
@@ -109,6 +110,9 @@ def _gather(checkpoint: Checkpoint, by_tp_rank: list[TpRankState]) -> None:
         checkpoint.entries[key] = functools.partial(_whole, key, by_tp_rank, shard_map)
         if shard_map is None:
             checkpoint.stretches[key] = functools.partial(by_tp_rank[0].stretches, key)
+            checkpoint.runs[key] = functools.partial(by_tp_rank[0].run, key)
+        else:
+            checkpoint.runs[key] = functools.partial(_joined_run, key, by_tp_rank, shard_map)
     across_tp = TpRankState([])
     for rank_state in by_tp_rank:
         for key, (value, file) in rank_state.scalars.items():
@@ -129,3 +133,12 @@ def _whole(key: Key, by_tp_rank: list[TpRankState], shard_map: ShardMap | None) 
         return shard_map.join(shards, key[1])
     except CheckpointError as error:
         raise CheckpointError(f"{folder}: {error}") from None
+
+
+def _joined_run(
+    key: Key, by_tp_rank: list[TpRankState], shard_map: ShardMap, read: Read, start: int, stop: int
+) -> torch.Tensor:
+    holders = {rank: rank_state for rank, rank_state in enumerate(by_tp_rank) if key in rank_state.spans}
+    shard_map.check_sizes({rank: math.prod(holder.shapes[key[0]]) for rank, holder in holders.items()}, key[1])
+    shards: dict[int, Fetch] = {rank: functools.partial(holder.run, key, read) for rank, holder in holders.items()}
+    return shard_map.join_part(shards, key[1], start, stop)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 
 from harness.errors import CheckpointError
 from harness.formats.files.stand_ins import holds_foreign
-from harness.formats.files.stored import AnyTensor, joined, loaded, same_bytes
+from harness.formats.files.stored import AnyTensor, Read, joined, loaded, same_bytes
 from harness.state.compare import same_bits
 from harness.state.names import OWN_STATES, Key
 from harness.state.values import plain
@@ -74,17 +75,40 @@ class TpRankState:
         for span in spans[1:]:
             if len(span.values) == len(parts[0]) == size:
                 if not _same_copy(parts[0], span.values):
-                    raise CheckpointError(
-                        f"{span.file}: its copy of {key[1]!r} of {key[0]} differs from {spans[0].file.name}'s"
-                    )
+                    raise _copies_differ(key, spans[0], span)
             elif span.start == found:
                 parts.append(span.values)
                 found += len(span.values)
         if found != size:
-            raise CheckpointError(
-                f"{spans[-1].file}: the shards hold {found} of the {size} elements of {key[1]!r} of {key[0]}"
-            )
+            raise _incomplete(key, spans[-1], found, size)
         return parts if len({part.dtype for part in parts}) == 1 else [torch.cat([loaded(part) for part in parts])]
+
+    def run(self, key: Key, read: Read, start: int, stop: int) -> torch.Tensor:
+        """Those elements of `flat(key)`, for which no others are read."""
+        size, spans = math.prod(self.shapes[key[0]]), self.spans[key]
+        if len(spans[0].values) == size:
+            first = read(spans[0].values[start:stop])
+            for span in spans[1:]:
+                if not _same_copy(first, read(span.values[start:stop])):
+                    raise _copies_differ(key, spans[0], span)
+            return first
+        parts, position = [], start
+        for span in spans[max(0, bisect.bisect_right(spans, start, key=lambda span: span.start) - 1) :]:
+            if not span.start <= position < stop:
+                break
+            parts.append(read(span.values[position - span.start : stop - span.start]))
+            position += len(parts[-1])
+        if position != stop:
+            raise _incomplete(key, spans[-1], sum(len(span.values) for span in spans), size)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _copies_differ(key: Key, first: Span, other: Span) -> CheckpointError:
+    return CheckpointError(f"{other.file}: its copy of {key[1]!r} of {key[0]} differs from {first.file.name}'s")
+
+
+def _incomplete(key: Key, last: Span, found: int, size: int) -> CheckpointError:
+    return CheckpointError(f"{last.file}: the shards hold {found} of the {size} elements of {key[1]!r} of {key[0]}")
 
 
 def _same_scalar(*values: Any) -> bool:

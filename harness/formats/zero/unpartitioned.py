@@ -22,11 +22,16 @@ from harness.state.names import MASTER
 _TORCH_SCALARS = {"step", "mu_product", "eta", "mu"}
 
 
+def zero0_state(model: dict[str, Any]) -> dict[str, Any]:
+    """The optimizer's own `state_dict()`. In half precision a wrapper puts the master weights beside it."""
+    return model["optimizer"].get("optimizer_state_dict", model["optimizer"])
+
+
 def read_zero0(file: Path, model: dict[str, Any]) -> TpRankState:
     saved = model.get("optimizer")
     if not isinstance(saved, dict):
         raise CheckpointError(f"{file}: the checkpoint holds no optimizer state")
-    inner = saved.get("optimizer_state_dict", saved)  # in half precision a wrapper adds the master weights
+    inner = zero0_state(model)
     weights = module_weights(model)
     rank_state = TpRankState(inner["param_groups"])
     unnamed = _Unnamed(weights, file)

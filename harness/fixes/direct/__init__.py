@@ -1,0 +1,1 @@
+"""The parts of the `direct` fix, which need torch throughout."""

@@ -1,0 +1,80 @@
+"""What the direct fix puts around the engine's loader and savers."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from harness.fixes import coverage
+from harness.fixes.direct import front_ends
+from harness.fixes.direct.route import find_route
+from harness.fixes.patching import Wrapper, overridden, warn
+from harness.fixes.universal import loading, stamping
+from harness.fixes.universal.agreement import first_ranks_answer
+from harness.fixes.universal.pointers import first_model_file, tag_in
+from harness.formats.stamps import STAMP
+from harness.scenario.settings import setting
+
+_NAME = "direct"
+_LEFT_ALONE = "DeepSpeed's own loader is used"
+_STAGE = "ds_config.zero_optimization.stage"
+_OPTIONS = ("load_module_strict", "load_optimizer_states", "load_lr_scheduler_states", "load_module_only")
+
+
+def _unknown(engine: Any) -> str | None:
+    if engine.basic_optimizer is None:
+        return "an engine without an optimizer"
+    if unknown := coverage.unknown_layout(engine):
+        return unknown
+    is_on_all_ranks = engine.seq_dp_world_size * engine.mp_world_size == dist.get_world_size()
+    return None if is_on_all_ranks else "an engine that spans only some of the ranks"
+
+
+def load_checkpoint(
+    upstream: Wrapper, engine: Any, load_dir: Any, tag: Any = None, *arguments: Any, **keywords: Any
+) -> Any:
+    front_ends.note_load(engine, load_dir, None)
+    if unknown := _unknown(engine):
+        if _is_of_another_layout(engine, Path(load_dir), tag):
+            coverage.covers(_NAME, unknown, _LEFT_ALONE)
+        return upstream(engine, load_dir, tag, *arguments, **keywords)
+    options = dict(zip(_OPTIONS, arguments, strict=False)) | keywords
+    route = first_ranks_answer(lambda: find_route(engine, Path(load_dir), tag, options))
+    if route.remark:
+        warn(_NAME, route.remark)
+    coverage.covers(_NAME, route.unknown, _LEFT_ALONE)
+    stand_ins: dict[str, Any] = {"load_universal_checkpoint": lambda: route.load_universal}
+    if route.is_ours:
+        stand_ins["_load_checkpoint"] = functools.partial(loading.load, _NAME, type(engine)._load_checkpoint, engine)
+        stand_ins["_load_zero_checkpoint"] = lambda *_, **__: True
+    with overridden(engine, **stand_ins):
+        path, client_state = upstream(engine, load_dir, route.tag if tag is None else tag, *arguments, **keywords)
+    front_ends.note_load(engine, load_dir, route.run)
+    return path, client_state and loading.without(client_state, STAMP)
+
+
+def _is_of_another_layout(engine: Any, load_dir: Path, tag: Any) -> bool:
+    """Only for a warning, so it does not communicate. Whole weights alone load at any DP."""
+    stage = engine.zero_optimization_stage()
+    if engine.load_universal_checkpoint() or (engine.basic_optimizer is None and stage < 3):
+        return False
+    tag = tag_in(load_dir / "latest") if tag is None else tag
+    if tag is None or (saved := first_model_file(load_dir / str(tag))) is None:
+        return False
+    layout = saved.get("dp_world_size"), saved.get("mp_world_size"), setting(saved, _STAGE, stage)
+    return layout != (engine.seq_dp_world_size, engine.mp_world_size, stage)
+
+
+def save_model_file(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:
+    if _unknown(engine):
+        return upstream(engine, *arguments, **keywords)
+    return stamping.save_model_file(upstream, engine, *arguments, **keywords)
+
+
+def save_shard(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:
+    if _unknown(engine):
+        return upstream(engine, *arguments, **keywords)
+    return stamping.save_shard(upstream, engine, *arguments, **keywords)

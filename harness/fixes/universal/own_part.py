@@ -1,0 +1,62 @@
+"""Reads this rank's elements of a checkpoint, and no others."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from harness.fixes import partitions
+from harness.fixes.universal.agreement import failing_together
+from harness.formats.contents import Checkpoint
+from harness.formats.files import integrity, read_log
+from harness.formats.files.stored import CHUNK, Fetch, Stored
+from harness.formats.model_file import module_weights
+
+_AT_A_TIME = 1 << 20  # elements
+
+
+class OwnPart:
+    def __init__(self, engine: Any, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.tp_rank = checkpoint, partitions.tp_rank(engine)
+        self.log = read_log.ReadLog()
+        self.files_to_check = checkpoint.files[dist.get_rank() :: dist.get_world_size()]
+        if checkpoint.kind == "universal":  # its files are mapped, and so leave nothing in the log
+            for file in self.files_to_check:
+                integrity.verify(file)
+
+    def fetcher(self, parameter: Any, name: str, state: str) -> Fetch:
+        """Of this TP rank's shard of the state."""
+        whole = self.checkpoint.fetcher((name, state), self.log.read)
+        shard_map = partitions.shard_map(name, parameter)
+        return functools.partial(shard_map.split_part, whole, self.tp_rank, state) if shard_map else whole
+
+    def fill(self, flat: torch.Tensor, parameter: Any, name: str, state: str, start: int) -> torch.Tensor:
+        fetch = self.fetcher(parameter, name, state)
+        for stretch in flat.split(_AT_A_TIME):
+            stretch.copy_(fetch(start, start + len(stretch)))
+            start += len(stretch)
+        return flat
+
+    def check_crcs(self) -> None:
+        """Of the shards, from what all the ranks have read. Every rank must call it."""
+        if self.checkpoint.kind == "universal":
+            return
+        logs: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(logs, self.log.runs)
+        with failing_together():
+            for file in self.files_to_check:
+                read_log.verify(file, (run for log in logs for run in log.get(file.name, ())), self._unused_in(file))
+
+    def _unused_in(self, file: Path) -> Callable[[int, int], bool]:
+        """Working weights are made from their masters, and a shard's large states are read only through the log."""
+        model = dict(self.checkpoint.models.values()).get(file)
+        if model is None:
+            return lambda start, stop: stop - start > CHUNK
+        starts = sorted(weight.start for weight in module_weights(model).values() if isinstance(weight, Stored))
+        return lambda start, stop: bisect.bisect_left(starts, start) < bisect.bisect_left(starts, stop)

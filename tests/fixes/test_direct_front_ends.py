@@ -1,0 +1,110 @@
+"""Trainer and Accelerate, called as docs/fixes.md shows, go on from their own folders on another number of ranks."""
+
+import functools
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from plain_training import ADAMW, Model, batch, config, on_ranks, warnings_of_fixes, weights
+from torch.utils.data import StackDataset
+
+import harness.fixes
+
+PRELOAD = ("transformers.trainer", "accelerate")
+PAGE = (Path(__file__).parents[2] / "docs" / "fixes.md").read_text()
+
+
+def follow_recipe(heading, folder, **names):
+    os.chdir(folder)
+    names |= {"harness": harness, "os": os}
+    exec(re.search(rf"## {heading}\n.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
+    return names
+
+
+def draws():
+    """Each rank's next random number."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, torch.rand(()).item())
+    return values
+
+
+class Drawing(Model):
+    def forward(self, inputs, labels):
+        self.drawn.append(draws())
+        return super().forward(inputs, labels)
+
+
+def by_trainer(folder, stage, accumulate=1):
+    from transformers import Trainer, TrainingArguments
+    from transformers.trainer_utils import get_last_checkpoint
+
+    settings = config(stage, None, 1.0, accumulate, train_micro_batch_size_per_gpu="auto", fp16={"enabled": False})
+    short_run = {"learning_rate": 0.01, "max_steps": 4, "save_steps": 2, "gradient_accumulation_steps": accumulate}
+    arguments = functools.partial(TrainingArguments, use_cpu=True, report_to=[], disable_tqdm=True, **short_run)
+    data = {key: torch.cat([batch(step)[key] for step in range(8)]) for key in ("inputs", "labels")}
+    model = Drawing(seed=stage)
+    model.drawn = []
+    names = {"Trainer": Trainer, "TrainingArguments": arguments, "get_last_checkpoint": get_last_checkpoint}
+    with warnings_of_fixes() as warned:
+        follow_recipe("Trainer", folder, config=settings, model=model, rows=StackDataset(**data), **names)
+    return weights(model), model.drawn, warned
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(session, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainer")
+    return folder, on_ranks(session, by_trainer, folder, 2, preload=PRELOAD)
+
+
+@pytest.fixture
+def stopped(uninterrupted, tmp_path):
+    shutil.copytree(uninterrupted[0] / "run" / "checkpoint-2", tmp_path / "run" / "checkpoint-2")
+    return tmp_path
+
+
+@pytest.mark.parametrize("ranks", [3, pytest.param(1, marks=pytest.mark.nightly)])
+def test_trainer_goes_on_with_its_data_and_its_generators(session, uninterrupted, stopped, ranks):
+    expected, drawn, _ = uninterrupted[1]
+    resumed, drawn_since, warned = on_ranks(session, by_trainer, stopped, 3, ranks=ranks, preload=PRELOAD)
+    assert (resumed - expected).abs().max() < 1e-5
+    assert drawn_since == [[first] * ranks for first, _ in drawn[2:]]
+    assert warned == []
+
+
+def test_trainer_is_warned_that_another_batch_moves_its_place_in_the_data(session, stopped):
+    _, _, (warning,) = on_ranks(session, by_trainer, stopped, 2, accumulate=2, ranks=1, preload=PRELOAD)
+    assert "a step had 24 rows when the run was saved and has 48 now" in warning
+
+
+def one_step(accelerator, engine):
+    accumulate, number = engine.gradient_accumulation_steps(), engine.global_steps
+    for part in range(accumulate):
+        with accelerator.accumulate(engine):
+            rows = batch(number, dist.get_rank() * accumulate + part, dist.get_world_size() * accumulate)
+            accelerator.backward(engine(**rows)["loss"])
+    engine.module.drawn = draws()
+
+
+def by_accelerate(folder, stage, accumulate, steps_after_the_save):
+    from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+    from accelerate.utils import DummyOptim
+
+    PartialState(cpu=True)
+    model = Model(seed=stage)
+    names = {"Accelerator": Accelerator, "DeepSpeedPlugin": DeepSpeedPlugin, "DummyOptim": DummyOptim}
+    settings = config(stage, ADAMW, accumulate=accumulate)
+    names = follow_recipe("Accelerate", folder, config=settings, model=model, train=one_step, **names)
+    for _ in range(steps_after_the_save):
+        one_step(names["accelerator"], names["model"])
+    return weights(model), model.drawn
+
+
+def test_accelerate_goes_on_with_its_generators_and_whole_steps(session, tmp_path):
+    expected, (drawn, _) = on_ranks(session, by_accelerate, tmp_path, 2, 1, 1, preload=PRELOAD)
+    resumed, drawn_since = on_ranks(session, by_accelerate, tmp_path, 3, 2, 0, ranks=3, preload=PRELOAD)
+    assert (resumed - expected).abs().max() < 1e-5
+    assert drawn_since == [drawn] * 3
