@@ -7,19 +7,23 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 from harness.errors import CheckpointError
 from harness.formats.diffing import copies, other_files, rank_files
+from harness.formats.diffing.closeness import Diff, check_within
 from harness.formats.diffing.side import Side
 from harness.formats.diffing.training_state import compare_state
 from harness.formats.files.changes import Watch
 from harness.formats.files.stored import unreadable
 from harness.formats.reading import MALFORMED, default_workers
-from harness.results import Comparison
 
 
-def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, strict: bool = True) -> Comparison:
+def diff(
+    first: str | os.PathLike[str], second: str | os.PathLike[str], *, strict: bool = True, within: float | None = None
+) -> Diff:
+    """Bit for bit, unless `within` gives the relative error that each tensor is allowed."""
+    check_within(within)
     watch, pool = Watch(), ThreadPoolExecutor(default_workers())
     try:
         with watch.explaining():
-            comparison = _compare(Side(first, strict, watch), Side(second, strict, watch), pool)
+            comparison = _compare(Side(first, strict, watch), Side(second, strict, watch), pool, within)
     except OSError as error:
         raise unreadable(error.filename or os.fspath(first), error) from None
     except MALFORMED as error:
@@ -33,11 +37,13 @@ def diff(first: str | os.PathLike[str], second: str | os.PathLike[str], *, stric
     return comparison
 
 
-def _compare(expected: Side, actual: Side, pool: Executor) -> Comparison:
+def _compare(expected: Side, actual: Side, pool: Executor, within: float | None) -> Diff:
     for check in [pool.submit(check) for side in (expected, actual) for check in side.checks()]:
         check.result()
-    comparison = compare_state(expected, actual, pool)
+    comparison = Diff()
+    comparison.add(compare_state(expected, actual, pool))
     comparison.add(rank_files.compare_own_state(expected, actual))
+    comparison.allow(within)
     stock_copies = (copies.stock_copies(expected), copies.stock_copies(actual))
     if comparison.differences:  # these would only repeat each of them
         comparison.not_compared.append("working weights, second copies and layout records: the states differ already")
@@ -49,4 +55,5 @@ def _compare(expected: Side, actual: Side, pool: Executor) -> Comparison:
         comparison.add(rank_files.compare_records(expected, actual))
     comparison.add(other_files.compare_inside(expected, actual, stock_copies))
     comparison.add(other_files.compare_beside(expected, actual))
+    comparison.allow(within)
     return comparison

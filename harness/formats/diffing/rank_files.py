@@ -7,6 +7,7 @@ from typing import Any
 from harness.deepspeed_names import COUNTERS
 from harness.formats.contents import Checkpoint
 from harness.formats.diffing import trees
+from harness.formats.diffing.closeness import CLIENT
 from harness.formats.diffing.notes import listed
 from harness.formats.diffing.side import Side
 from harness.formats.files.stand_ins import holds_foreign
@@ -15,7 +16,7 @@ from harness.formats.model_file import buffer_names
 from harness.formats.stamps import STAMP, UNSCALED_MOMENTUM, WHOLE_STATE
 from harness.results import Comparison, Difference
 
-_CLIENT, _MODULE = "<client state>", "<module>"
+_MODULE = "<module>"
 # Records of where the elements lie. A key that is on no list here is the client's.
 _MODEL_RECORDS = (
     *("buffer_names", "param_shapes", "frozen_param_shapes", "shared_params", "dp_world_size", "mp_world_size"),
@@ -36,7 +37,7 @@ _SHARD_RECORDS = (
 def compare_own_state(expected: Side, actual: Side) -> Comparison:
     """The client's state and the modules' own, and where ranks differ in it, each rank's."""
     firsts = [_own_state(side, side.checkpoint.header) for side in (expected, actual)]
-    comparison = Comparison(differences=trees.differences(_CLIENT, *(first["client"] for first in firsts)))
+    comparison = Comparison(differences=trees.differences(CLIENT, *(first["client"] for first in firsts)))
     comparison.differences += trees.differences(_MODULE, *(first["extra"] for first in firsts))
     paired = [rank for rank in expected.models if rank in actual.models and _are_alike(expected, actual, rank)]
     reported = {found.path for found in trees.walk("", *firsts)}

@@ -11,6 +11,7 @@ from typing import Any
 from harness.deepspeed_names import SCALER_FIELDS
 from harness.formats.contents import Checkpoint
 from harness.formats.diffing import trees
+from harness.formats.diffing.closeness import measured
 from harness.formats.diffing.side import Side
 from harness.formats.files.stand_ins import as_saved
 from harness.formats.files.stored import AnyTensor, same_bytes
@@ -48,7 +49,9 @@ def compare_entry(key: Key, expected: Callable[[Key], Any], actual: Callable[[Ke
     first, second = expected(key), actual(key)
     if key[1] == FROZEN and isinstance(first, AnyTensor) and isinstance(second, AnyTensor):
         return trees.compare_bits(key, first, second)
-    return compare_values(key, first, second)
+    comparison = compare_values(key, first, second)
+    comparison.differences = measured(comparison.differences, first, second)
+    return comparison
 
 
 def _is_large(key: Key, first: Checkpoint, second: Checkpoint) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from harness.formats.diffing.closeness import holds_results, measured
 from harness.formats.files.stand_ins import Foreign, Plain, as_array, as_saved
 from harness.formats.files.stored import AnyTensor, flattened, loaded, same_bytes
 from harness.results import Comparison, Difference
@@ -96,7 +97,8 @@ def _leaves(key: Key, first: Any, second: Any) -> list[Difference]:
     if isinstance(first, numpy.ndarray) and isinstance(second, numpy.ndarray):
         if (first.dtype, first.shape, first.tobytes()) == (second.dtype, second.shape, second.tobytes()):
             return []
-        shown = compare_bits(key, *(torch.tensor(array.astype(numpy.float64)) for array in (first, second)))
+        wide = numpy.float64 if "f" in (first.dtype.kind, second.dtype.kind) else numpy.int64
+        shown = compare_bits(key, *(torch.tensor(array.astype(wide)) for array in (first, second)))
         return shown.differences or [Difference(*key, expected=_brief(first), actual=_brief(second))]
     if isinstance(first, AnyTensor) and isinstance(second, AnyTensor):
         if first.dtype != second.dtype:
@@ -108,7 +110,8 @@ def _leaves(key: Key, first: Any, second: Any) -> list[Difference]:
         same = repr(first) == repr(second)
     else:
         same = not any(isinstance(value, AnyTensor | numpy.ndarray) for value in (first, second)) and first == second
-    return [] if same else [Difference(*key, expected=_brief(first), actual=_brief(second))]
+    found = [] if same else [Difference(*key, expected=_brief(first), actual=_brief(second))]
+    return measured(found, first, second) if holds_results(key[0]) else found
 
 
 def _brief(value: Any) -> Any:
@@ -127,7 +130,7 @@ def compare_bits(key: Key, expected: AnyTensor, actual: AnyTensor) -> Comparison
         return Comparison(0, [Difference(*key, kind="shape", expected=list(expected.shape), actual=list(actual.shape))])
     if same_bytes([flattened(expected)], [flattened(actual)]):
         return Comparison(expected.numel())
-    first, second = _comparable(loaded(expected)), _comparable(loaded(actual))
+    first, second = unmasked = _comparable(loaded(expected)), _comparable(loaded(actual))
     if first.is_floating_point() and second.is_floating_point():
         common = torch.promote_types(first.dtype, second.dtype)
         first, second = first.to(common), second.to(common)
@@ -135,6 +138,7 @@ def compare_bits(key: Key, expected: AnyTensor, actual: AnyTensor) -> Comparison
         alike = torch.eq(*bits).all(1).view(first.shape) & first.isnan()
         first, second = first.masked_fill(alike, 0), second.masked_fill(alike, 0)
     found = compare_values(key, first, second)
+    found.differences = measured(found.differences, *unmasked)
     if expected.dtype == actual.dtype and not found.differences:
         found.differences.append(Difference(*key, expected="the same bits", actual="other bits"))
     return found
