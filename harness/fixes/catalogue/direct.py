@@ -39,7 +39,7 @@ FIX = Fix(
     wraps=_wrappers,
     wraps_on_import={
         "transformers.trainer:Trainer._load_rng_state": _load_trainers_generators,
-        "accelerate.accelerator:Accelerator.load_state": _load_accelerates_state,
+        "accelerate.accelerator:load_accelerator_state": _load_accelerates_state,
     },
     uses=(f"{ENGINE}._load_checkpoint", f"{ENGINE}._load_zero_checkpoint", *universal.FIX.uses),
 )

@@ -13,15 +13,15 @@ from typing import Any
 from harness.fixes.direct.route import SavedRun
 from harness.fixes.patching import Wrapper, warn
 
-_LAST_LOAD = "_roundtrip_last_load"
+_LAST_RUN = "_roundtrip_saved_run"
+_just_loaded: dict[str, SavedRun] = {}  # by its folder. Accelerate reads the generators without the engine at hand
 
 
 def note_load(engine: Any, load_dir: Any, run: SavedRun | None) -> None:
-    vars(engine)[_LAST_LOAD] = (load_dir, run)
-
-
-def _last_load(engine: Any) -> tuple[Any, SavedRun | None]:
-    return vars(engine).get(_LAST_LOAD, (None, None))
+    vars(engine)[_LAST_RUN] = run
+    _just_loaded.clear()
+    if run:
+        _just_loaded[str(load_dir)] = run
 
 
 def _trainers_file(rank: int, ranks: int) -> str:
@@ -29,7 +29,7 @@ def _trainers_file(rank: int, ranks: int) -> str:
 
 
 def load_trainers_generators(upstream: Wrapper, trainer: Any, checkpoint: str | None) -> None:
-    _, run = _last_load(trainer.model_wrapped)
+    run = vars(trainer.model_wrapped).get(_LAST_RUN)
     if run is None or checkpoint is None:
         return upstream(trainer, checkpoint)
     _warn_of_another_batch(trainer, run)
@@ -57,17 +57,8 @@ def _warn_of_another_batch(trainer: Any, run: SavedRun) -> None:
         )
 
 
-def load_accelerates_state(upstream: Wrapper, accelerator: Any, *arguments: Any, **keywords: Any) -> Any:
-    from accelerate.checkpointing import load_accelerator_state
-
-    returned = upstream(accelerator, *arguments, **keywords)
-    folder, run = _last_load(accelerator._models[0]) if accelerator._models else (None, None)
-    if run is None:
-        return returned
-    if accelerator.process_index >= run.ranks:
-        restored = load_accelerator_state(folder, [], [], [], [], accelerator.process_index % run.ranks)
-        accelerator.step = restored.get("step", accelerator.step)
-    accumulate = accelerator._models[0].gradient_accumulation_steps()
-    if run.accumulate not in (None, accumulate) and accelerator.step % accumulate:
-        accelerator.step = 0  # it counts micro-batches, and the saved count would cut the first step short
-    return returned
+def load_accelerates_state(upstream: Wrapper, folder: Any, *arguments: Any, **keywords: Any) -> Any:
+    if run := _just_loaded.pop(str(folder), None):
+        models, optimizers, schedulers, loaders, rank, *rest = arguments
+        arguments = (models, optimizers, schedulers, loaders, rank % run.ranks, *rest)
+    return upstream(folder, *arguments, **keywords)
