@@ -1,9 +1,11 @@
-"""Real checkpoints for benchmarks/convert.py: AdamW on two ranks, over parameters shaped like GPT-2's."""
+"""Real checkpoints for benchmarks/convert.py and resume.py: AdamW on two ranks, over parameters shaped like GPT-2's."""
 
 from __future__ import annotations
 
 import os
+import zlib
 from pathlib import Path
+from typing import Any
 
 import deepspeed
 import torch
@@ -35,19 +37,31 @@ def _model(width: int, layers: int, vocabulary: int) -> nn.Module:
     return nn.Sequential(*(_Tensor(*shape) for shape in shapes))
 
 
-def save(rank: int, size: str, zero: int, folder: Path) -> None:
-    """One rank's part. The checkpoint is `folder`/step."""
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
+def build(rank: int, ranks: int, store: Path, size: str, zero: int, load_universal: bool = False) -> Any:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it is compiled
-    store = f"file://{folder / 'store'}"
-    deepspeed.init_distributed("gloo", auto_mpi_discovery=False, init_method=store, rank=rank, world_size=RANKS)
+    address = f"file://{store}"
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False, init_method=address, rank=rank, world_size=ranks)
     model = _model(*SIZES[size])
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "zero_optimization": {"stage": zero, "reduce_bucket_size": 10_000_000},
+        "checkpoint": {"load_universal": load_universal},
     }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+
+
+def save(rank: int, size: str, zero: int, folder: Path) -> None:
+    """One rank's part. The checkpoint is `folder`/step."""
+    engine = build(rank, RANKS, folder / "store", size, zero)
     engine.backward(engine(torch.zeros(())))
     engine.step()
     engine.save_checkpoint(str(folder), tag="step")
     torch.distributed.barrier()
+
+
+def digest(engine: Any) -> list[int]:
+    """Of this rank's master weights and moments."""
+    states = engine.optimizer.optimizer.state.items()
+    tensors = [tensor for master, state in states for tensor in (master, state["exp_avg"], state["exp_avg_sq"])]
+    return [zlib.crc32(tensor.detach().numpy().data) for tensor in tensors]
