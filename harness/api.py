@@ -86,11 +86,14 @@ def convert(
     return conversion.convert(src, dst, workers=workers, strict=strict)
 
 
-def diff(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
-    """Compares two checkpoints bit for bit, native or universal, of any layouts. Look at the result's `passed`."""
+def diff(a: str | os.PathLike[str], b: str | os.PathLike[str], *, within: float | None = None) -> Comparison:
+    """Compares two checkpoints bit for bit, native or universal, of any layouts. Look at the result's `passed`.
+
+    `within` allows each tensor that relative error, and the result's `largest` is then the worst.
+    """
     from harness.formats import comparison
 
-    return comparison.diff(a, b)
+    return comparison.diff(a, b, within=within)
 
 
 def snapshot(engine: Any) -> Snapshot:

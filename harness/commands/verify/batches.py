@@ -64,7 +64,10 @@ def compare_global(first: Recording, resumed: Recording, step: int, outcome: Out
     same = [own for own, samples in history.items() if set(samples) == set(got)]
     if not due or not got:
         why_not = "no samples were seen"
-    elif len(set(due)) != len(set(got)):
+    elif len(due) != len(got) and len(set(due)) != len(set(got)):  # TP ranks have the same samples
+        if step == first.saved_step + 1 and _begins_again(set(history[1]), set(due), set(got)):
+            cause = f"step {step} got samples of step 1: the data order started again"
+            return Parting(step, cause, [_other_samples(due, got)])
         why_not = f"it has {len(set(got))} samples, and had {len(set(due))}"
     elif not same and len(shapes) > 1:
         why_not = "its samples differ in shape, as when each batch is padded on its own"
@@ -74,11 +77,21 @@ def compare_global(first: Recording, resumed: Recording, step: int, outcome: Out
         cause = "got another global batch: the data order depends on the layout, or was not restored"
         if same:
             cause = _out_of_turn("global batch", same, step, first.saved_step)
-        shared = f"{len(set(due) & set(got))} of them"
-        difference = Difference(_BATCH, "samples", expected=f"{len(set(due))} samples", actual=shared)
-        return Parting(step, f"step {step} {cause}", [difference])
+        return Parting(step, f"step {step} {cause}", [_other_samples(due, got)])
     outcome.not_compared.append(f"the global batch: {why_not}")
     return None
+
+
+def _begins_again(of_step_1: set[str], due: set[str], got: set[str]) -> bool:
+    """For a global batch of another size."""
+    return (
+        bool(of_step_1) and of_step_1.isdisjoint(due) and due.isdisjoint(got) and (got < of_step_1 or of_step_1 < got)
+    )
+
+
+def _other_samples(due: list[str], got: list[str]) -> Difference:
+    shared = f"{len(set(due) & set(got))} of them"
+    return Difference(_BATCH, "samples", expected=f"{len(set(due))} samples", actual=shared)
 
 
 def _samples_by_step(run: Recording) -> dict[int, list[str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from harness.commands.verify import batches, generators, rates
-from harness.commands.verify.recording import Outcome, Parting, Recording, on_ranks
+from harness.commands.verify.recording import Outcome, Parting, Recording, on_ranks, shared_positions, side_model
 from harness.commands.verify.states import StateComparer
 from harness.results import Difference
 from harness.state import names
@@ -28,13 +28,9 @@ def check_continuation(first: Recording, resumed: Recording, with_numbers: bool 
     return outcome
 
 
-def _positions(first: Recording, resumed: Recording) -> range:
-    return range(min(len(rank.compared) for run in (first, resumed) for rank in run.ranks))
-
-
 def _same_layout(first: Recording, resumed: Recording, with_numbers: bool, outcome: Outcome) -> Parting | None:
     comparer = StateComparer(first, resumed)
-    for position in _positions(first, resumed):
+    for position in shared_positions(first, resumed):
         due = [rank.compared[position] for rank in first.ranks]
         outcome.elements += sum(len(own.inputs) + len(own.rates) + len(own.losses) for own in due)
         numbers = None
@@ -62,7 +58,7 @@ def _other_layout(first: Recording, resumed: Recording, outcome: Outcome) -> Par
         "each rank's batches and generators, the losses, the state after each step and any later save: "
         "they cannot match at another layout or accumulation"
     )
-    for position in _positions(first, resumed):
+    for position in shared_positions(first, resumed):
         due = first.ranks[0].compared[position]
         outcome.elements += len(due.rates)
         if parting := batches.compare_global(first, resumed, due.step, outcome) or rates.compare(
@@ -103,25 +99,34 @@ def _losses(first: Recording, resumed: Recording, position: int) -> Parting | No
 def _states(
     first: Recording, resumed: Recording, position: int, comparer: StateComparer, outcome: Outcome
 ) -> Parting | None:
-    comparison = comparer.compare(*([rank.compared[position].state for rank in run.ranks] for run in (first, resumed)))
+    states = ([rank.compared[position].state or {} for rank in run.ranks] for run in (first, resumed))
+    comparison = comparer.compare(*states)
     outcome.elements += comparison.elements
+    outcome.not_compared += comparison.not_compared
     if not comparison.differences:
         return None
     step, found = first.ranks[0].compared[position].step, comparison.differences[0]
     cause = (
-        f"after step {step}{on_ranks(found.ranks, len(first.ranks))}, {found.param} {found.state} differs, from the "
-        f"same state, inputs, rate and loss: {_HIDDEN}, or state was loaded and then not used"
+        f"{found.param} {found.state} differs, from the same state, inputs, rate and loss: {_HIDDEN}, or state was "
+        "loaded and then not used"
     )
-    return Parting(step, cause, comparison.differences, may_be_noise=True)
+    if all(side_model(own.param) not in first.trained_models for own in comparison.differences):
+        cause = f"a model that no optimizer trains, as an EMA is, differs: {side_model(found.param)} has begun anew"
+    where = on_ranks(found.ranks, len(first.ranks))
+    return Parting(
+        step, f"after step {step}{where}, {cause}", comparison.differences, may_be_noise=True, update=position
+    )
 
 
 def _other_length(first: Recording, resumed: Recording) -> Parting | None:
-    updates = [len(run.ranks[0].compared) for run in (first, resumed)]
-    if updates[0] == updates[1]:
+    due = len(first.ranks[0].compared)
+    ranks = [rank for rank, own in enumerate(resumed.ranks) if len(own.compared) != due]
+    if not ranks:
         return None
-    if updates[0] > updates[1]:
-        cause = f"the resumed run ended after step {resumed.last_step}, where the uninterrupted run went on"
+    got, where = resumed.ranks[ranks[0]].compared, on_ranks(ranks, len(resumed.ranks))
+    if len(got) < due:
+        cause = f"the resumed run ended{where} after step {got[-1].step}, where the uninterrupted run went on"
     else:
         cause = f"the resumed run went on past step {first.last_step}, the last: its count of steps was not restored"
-    difference = Difference(names.OPTIMIZER, "updates", expected=updates[0], actual=updates[1])
-    return Parting(min(first.last_step, resumed.last_step) + 1, cause, [difference])
+    difference = Difference(names.OPTIMIZER, "updates", expected=due, actual=len(got), ranks=ranks)
+    return Parting(min(first.last_step, got[-1].step) + 1, cause, [difference])

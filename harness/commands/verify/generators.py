@@ -48,8 +48,8 @@ def cause(first: Recording, resumed: Recording, rank: int, name: str, position: 
         return f"{subject} was drawn from more or less often than in the uninterrupted run"
     if got in due:
         return f"{subject} was not restored: it has rank {due.index(got)}'s state"
-    last = [update for update in first.ranks[rank].updates if update.step == first.saved_step][-1]
-    if {due[rank], last.generators_after.get(name)} & set(resumed.ranks[rank].start.set_generators):
+    at_the_save = [own.generators_after.get(name) for own in first.ranks[rank].updates if own.step == first.saved_step]
+    if {due[rank], *at_the_save} & set(resumed.ranks[rank].start.set_generators):
         return f"{subject} was restored, but then drawn from before the step, as by a new DataLoader iterator"
     return f"{subject} was not restored"
 
@@ -72,7 +72,5 @@ def note_the_harmless(first: Recording, resumed: Recording, outcome: Outcome) ->
 
 
 def _is_used_in_every_step(rank: RankRecording, name: str) -> bool:
-    after = {
-        update.step: update.generators_after.get(name) for update in rank.updates if update.step >= rank.start.step
-    }
-    return all(one != other for one, other in itertools.pairwise(after.values()))
+    after = {update.step: update.generators_after.get(name) for update in rank.updates}
+    return len(after) > 1 and all(one != other for one, other in itertools.pairwise(after.values()))

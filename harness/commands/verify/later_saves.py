@@ -7,39 +7,43 @@ from pathlib import Path
 
 from harness.commands.verify import generators
 from harness.commands.verify.recording import Outcome, Parting, Recording
+from harness.drivers.script import journal
 from harness.formats.diffing import allowances, trees
 from harness.formats.diffing.file_contents import read_contents, same_file_bytes
 from harness.formats.diffing.notes import listed
 from harness.results import Difference
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
-_OF_THE_CLOCK = {"time", "timestamp", "date", "elapsed", "seconds", "runtime", "duration", "walltime", "pid"}
+_OF_THE_CLOCK = {
+    *("time", "times", "timestamp", "date", "elapsed", "sec", "second", "seconds", "runtime", "duration", "walltime"),
+    *("throughput", "speed", "pid"),
+}
 _OF_THE_COMMAND = {"args", "arguments", "argv", "config", "cfg", "hparams", "hyper"}
 _OF_A_GENERATOR = {"rng", "random", "generator", "generators"}
+_OF_A_LOG = {"log", "logs", "history", "metrics", "results", "stats", "summary"}
+_WORDS_OF_NUMPYS_STATE = 624
 _ARRAYS = (".npy", ".npz")  # equal arrays give equal bytes
+_SEVERAL_ARCHIVES = ".distcp"  # a reader would take it for its last one
 
 
 def compare_later_saves(first: Recording, resumed: Recording, outcome: Outcome) -> Parting | None:
-    names = first.later_files, resumed.later_files
-    if not any(names):
+    if not first.later_files:
         outcome.not_compared.append(
             "what the script keeps outside its models, optimizers and schedulers, such as an EMA in a dict: "
             "only a second save shows that, and --steps ended before one"
         )
-        return None
-    pairs = [(name, name) for name in names[0] if name in names[1]]
-    alone = [name for name in names[0] if name not in names[1]], [name for name in names[1] if name not in names[0]]
-    if len(alone[0]) == len(alone[1]):  # a name may hold the time, or the number of the run
-        pairs += zip(*alone, strict=True)
-    if any(alone):
-        saved = [listed(own) if own else "nothing" for own in alone]
-        outcome.warnings.append(f"the resumed run saved {saved[1]} where the uninterrupted run saved {saved[0]}")
-    differences = []
-    for pair in pairs:
-        paths = first.folder / "out" / pair[0], resumed.folder / "out" / pair[1]
+    elif not resumed.later_files:
+        cause = (
+            f"the resumed run did not save {first.later_files[0]} as the uninterrupted run did: its count of steps "
+            "was not restored, or it saves by the clock"
+        )
+        return Parting(first.last_step, cause, [Difference(first.later_files[0], "file", kind="missing")])
+    differences, other_generators = [], _other_generators(first, resumed)
+    for names in _pairs(first, resumed, outcome):
+        paths = first.out / names[0], resumed.out / names[1]
         outcome.elements += 1
         if not same_file_bytes(*paths):
-            differences += _differences(pair[0], paths, _have_other_generators(first, resumed), outcome)
+            differences += _differences(names[0], paths, other_generators, outcome)
     if not differences:
         return None
     found = differences[0]
@@ -49,22 +53,37 @@ def compare_later_saves(first: Recording, resumed: Recording, outcome: Outcome) 
     return Parting(first.last_step, cause, differences)
 
 
-def _have_other_generators(first: Recording, resumed: Recording) -> bool:
+def _pairs(first: Recording, resumed: Recording, outcome: Outcome) -> list[tuple[str, str]]:
+    """A file that only one run wrote again counts too, as when the best model so far is overwritten by a worse."""
+    written = dict.fromkeys(first.later_files + resumed.later_files)
+    shared = [name for name in written if (first.out / name).is_file() and (resumed.out / name).is_file()]
+    due, got = ([name for name in run.later_files if name not in shared] for run in (first, resumed))
+    if due or got:
+        saved = [listed(names) if names else "nothing" for names in (got, due)]
+        outcome.warnings.append(f"the resumed run saved {saved[0]} where the uninterrupted run saved {saved[1]}")
+    pairs = [(name, name) for name in shared]
+    if len(due) == len(got):  # a name may hold the time, or the number of the run
+        return pairs + list(zip(due, got, strict=True))
+    outcome.not_compared.append(f"{listed(due + got)}: only one of the runs saved it")
+    return pairs
+
+
+def _other_generators(first: Recording, resumed: Recording) -> set[str]:
     ranks = zip(first.ranks, resumed.ranks, strict=True)
-    return any(generators.differing(one.compared[-1], other.compared[-1]) for one, other in ranks)
+    return {name for one, other in ranks for name in generators.differing(one.compared[-1], other.compared[-1])}
 
 
-def _differences(name: str, paths: tuple[Path, Path], other_generators: bool, outcome: Outcome) -> list[Difference]:
+def _differences(name: str, paths: tuple[Path, Path], other_generators: set[str], outcome: Outcome) -> list[Difference]:
     if name.endswith(_ARRAYS):
         return [Difference(name, "the content", expected="the same bytes", actual="other bytes")]
-    one, other = map(read_contents, paths)
+    one, other = (None if name.endswith(_SEVERAL_ARCHIVES) else read_contents(path) for path in paths)
     if one is None or other is None:
         outcome.not_compared.append(f"{name}: its bytes differ, but it is of a kind that cannot be read")
         return []
     differences = []
     excused: dict[str, list[str]] = {}
     for path, difference in trees.walk(name, one[0], other[0]):
-        if why := _excuse(name, path, difference, other_generators):
+        if why := _excuse(Path(name), path, difference, other_generators):
             excused.setdefault(why, []).append(difference.state)
         else:
             differences.append(difference)
@@ -72,23 +91,35 @@ def _differences(name: str, paths: tuple[Path, Path], other_generators: bool, ou
     return differences
 
 
-def _excuse(name: str, path: tuple[str, ...], difference: Difference, other_generators: bool) -> str | None:
-    if allowance := allowances.find(Path(name).name, path, one_layout=True):
+def _excuse(file: Path, path: tuple[str, ...], difference: Difference, other_generators: set[str]) -> str | None:
+    if allowance := allowances.find(file.name, path, one_layout=True):
         return allowance[1]
     values = difference.expected, difference.actual
     # A generator's state is whole numbers, which the weights of a GAN's generator are not.
     are_whole = all(isinstance(value, int | float) and float(value).is_integer() for value in values)
-    if other_generators and are_whole and _words(Path(name).name, *path) & _OF_A_GENERATOR:
+    if are_whole and _words(file.stem, *path) & _OF_A_GENERATOR and other_generators & _generators_like(difference):
         return "that is a generator which these steps did not depend on"
     if difference.index or difference.kind == "shape":  # a tensor may be named `time_embedding`
         return None
-    if _words(*path[-1:]) & _OF_THE_CLOCK:
+    field = _words(*[part for part in path if not part.isdigit()][-1:])
+    if field & _OF_THE_CLOCK and not (are_whole and field & {"step", "steps"}):
         return "that is a time"
-    if _words(*path[:1]) & _OF_THE_COMMAND:
+    if _words(*path[:1], file.stem.rpartition("_")[2]) & _OF_THE_COMMAND:
         return "that is a record of the command"
+    if file.suffix == ".json" and _words(file.stem, *path[:1]) & _OF_A_LOG:
+        return "that is a log"
     if all(isinstance(value, str) and not value.startswith("torch.") for value in values):  # a dtype is no text
         return "that is text, such as a path or a date"
     return None
+
+
+def _generators_like(difference: Difference) -> set[str]:
+    """The global generators in whose saved state it could lie."""
+    if not difference.index:
+        return {journal.PYTHON_GENERATOR, journal.NUMPY_GENERATOR}
+    if difference.total == _WORDS_OF_NUMPYS_STATE:
+        return {journal.NUMPY_GENERATOR}
+    return {journal.CPU_GENERATOR, journal.CUDA_GENERATOR}
 
 
 def _words(*names: str) -> set[str]:

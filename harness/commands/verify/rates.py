@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from harness.commands.verify.recording import Parting, Recording, on_ranks
+from harness.commands.verify.recording import Outcome, Parting, Recording, on_ranks, shared_positions
 from harness.drivers.script.journal import Update
 from harness.results import Difference
 from harness.state import names
@@ -14,8 +14,9 @@ _ROUNDING = 1e-12
 
 
 def first_parting(first: Recording, resumed: Recording) -> Parting | None:
-    updates = min(len(first.ranks[0].compared), len(resumed.ranks[0].compared))
-    return next(filter(None, (compare(first, resumed, position) for position in range(updates))), None)
+    return next(
+        filter(None, (compare(first, resumed, position) for position in shared_positions(first, resumed))), None
+    )
 
 
 def compare(first: Recording, resumed: Recording, position: int) -> Parting | None:
@@ -47,6 +48,18 @@ def ticking_otherwise(first: Recording, resumed: Recording) -> dict[str, tuple[i
     return {
         name: (before[name], after[name]) for name in before if name in after and 0 < before[name] != after[name] > 0
     }
+
+
+def note_other_ticks(first: Recording, resumed: Recording, outcome: Outcome) -> None:
+    for name, (before, after) in ticking_otherwise(first, resumed).items():
+        owner = name.strip("<>")
+        outcome.not_compared.append(f"the {owner}'s own counters: it ticks another number of times a step")
+        saved, loaded = (run.ranks[0].start.state.get(name, {}).get("last_epoch", 0) for run in (first, resumed))
+        if saved * after != loaded * before:
+            outcome.warnings.append(
+                f"the {owner} ticks {_times(after)} a step, and did {_times(before)}, but its count went from {saved} "
+                f"to {loaded}: unless the rate is constant, it will not follow the uninterrupted run's"
+            )
 
 
 def _ticks(run: Recording) -> dict[str, int]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
-from harness.drivers.script.journal import Joined, Start, Update
+from harness.drivers.script.journal import SIDE_MODEL, Joined, Start, Update
 from harness.results import Difference
+from harness.state import names
 
 
 @dataclass
@@ -25,7 +27,21 @@ class RankRecording:
 class Recording:
     folder: Path  # holds the whole state at the start
     ranks: list[RankRecording]
+    saved_files: list[str] = field(default_factory=list)  # that were taken for the save
     later_files: list[str] = field(default_factory=list)  # saved in the compared steps
+
+    @property
+    def out(self) -> Path:
+        return self.folder / "out"
+
+    @cached_property
+    def trained(self) -> set[str]:
+        return {name for rank in self.ranks for name, states in rank.start.state.items() if names.MASTER in states}
+
+    @cached_property
+    def trained_models(self) -> set[str]:
+        """As `side_model` names them."""
+        return {"", *map(side_model, self.trained)}
 
     @property
     def layout(self) -> str:
@@ -49,6 +65,7 @@ class Parting:
     differences: list[Difference]
     may_be_noise: bool = False  # a script that does not repeat itself would show it too
     is_about_rates: bool = False
+    update: int | None = None  # its position among the compared ones, if only the state after it differs
 
 
 @dataclass
@@ -59,6 +76,18 @@ class Outcome:
     parting: Parting | None = None
     not_compared: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    unproved: str = ""  # why it is no pass, though nothing parts
+
+
+def shared_positions(first: Recording, resumed: Recording) -> range:
+    """Of the compared updates that every rank of both runs made."""
+    return range(min(len(rank.compared) for run in (first, resumed) for rank in run.ranks))
+
+
+def side_model(name: str) -> str:
+    """The model that a parameter belongs to. Empty for the main one."""
+    model, separator, _ = name.removeprefix("<extra state of ").partition(SIDE_MODEL)
+    return model if separator else ""
 
 
 def on_ranks(ranks: Collection[int], everyone: int) -> str:

@@ -5,27 +5,28 @@ from __future__ import annotations
 from dataclasses import replace
 
 from harness.commands.verify import rates
-from harness.commands.verify.recording import Outcome, Recording
+from harness.commands.verify.recording import Outcome, Recording, side_model
 from harness.commands.verify.restore_causes import explain
-from harness.commands.verify.states import StateComparer, side_model
+from harness.commands.verify.states import StateComparer, lone_models, lone_note
 from harness.drivers.script.journal import START
 from harness.engines.deepspeed.equivalence import compare_states
 from harness.errors import HarnessError
-from harness.results import Comparison
+from harness.results import Comparison, Difference
+from harness.state import names
+from harness.state.names import Key
 from harness.state.records import read_moment
 from harness.state.snapshot import Snapshot
 
 
 def check_restore(first: Recording, resumed: Recording) -> Outcome:
-    comparer = StateComparer(first, resumed)
-    if first.layout == resumed.layout:
-        comparison = comparer.compare(*([rank.start.state for rank in run.ranks] for run in (first, resumed)))
-        if comparison.differences:
-            _add_elements(comparison, compare_states(replace(_whole_state(first), conflicts=[]), _whole_state(resumed)))
-    else:
-        comparison = _compare_whole_states(first, resumed, comparer)
     left_out = [item for run in (first, resumed) for rank in run.ranks for item in rank.start.left_out]
-    outcome = Outcome(comparison.elements, not_compared=left_out + comparer.not_compared + comparison.not_compared)
+    outcome = Outcome(not_compared=left_out)
+    if first.layout == resumed.layout:
+        comparison = _compare_each_rank(first, resumed)
+    else:
+        comparison = _compare_whole_states(first, resumed, outcome)
+    outcome.elements = comparison.elements
+    outcome.not_compared += comparison.not_compared
     if comparison.differences:
         outcome.parting = explain(comparison.differences, first, resumed)
     return outcome
@@ -38,30 +39,58 @@ def _whole_state(run: Recording) -> Snapshot:
     return moment.state
 
 
-def _add_elements(by_digest: Comparison, whole: Comparison) -> None:
+def _compare_each_rank(first: Recording, resumed: Recording) -> Comparison:
     """The digests say which ranks differ, and the whole states which element."""
-    detailed = {(found.param, found.state): found for found in whole.differences if found.kind in ("values", "copies")}
-    for position, difference in enumerate(by_digest.differences):
-        if found := detailed.get((difference.param, difference.state)):
-            by_digest.differences[position] = replace(found, ranks=difference.ranks)
-
-
-def _compare_whole_states(first: Recording, resumed: Recording, comparer: StateComparer) -> Comparison:
-    states, notes = [_whole_state(first), _whole_state(resumed)], []
-    # Ranks may hold different things under one name, as experts do. That is no fault of the resume.
-    apart = {(found.param, found.state) for found in states[0].conflicts}
-    if apart:
-        notes.append(f"{len(apart)} states, such as {' '.join(min(apart))}: the ranks that saved them disagree")
-    schedulers = rates.ticking_otherwise(first, resumed)
-    if schedulers:
-        notes.append("the scheduler's own counters: it ticks another number of times a step. Its rates were compared")
-
-    def is_kept(name: str, state: str) -> bool:
-        return (name, state) not in apart and name not in schedulers and side_model(name) not in comparer.lone_models
-
-    for state in states:
-        state.values = {key: value for key, value in state.values.items() if is_kept(*key)}
-        state.conflicts = [found for found in state.conflicts if is_kept(found.param, found.state)]
-    comparison = compare_states(*states)
-    comparison.not_compared += notes
+    states = ([rank.start.state for rank in run.ranks] for run in (first, resumed))
+    comparison = StateComparer(first, resumed).compare(*states)
+    if comparison.differences:
+        whole = compare_states(replace(_whole_state(first), conflicts=[]), _whole_state(resumed))
+        detailed = {_key(found): found for found in whole.differences if found.kind in ("values", "copies")}
+        comparison.differences = [
+            replace(detailed.get(_key(found), found), ranks=found.ranks) for found in comparison.differences
+        ]
     return comparison
+
+
+def _compare_whole_states(first: Recording, resumed: Recording, outcome: Outcome) -> Comparison:
+    saved, loaded = _whole_state(first), _whole_state(resumed)
+    # An optimizer may deal its parameters out among the ranks, and does so anew for another number of them.
+    dealt_out = {_key(found) for found in saved.conflicts if _is_absent_on_a_rank(found)}
+    apart = {_key(found) for found in saved.conflicts if not _is_absent_on_a_rank(found)}
+    _note_what_the_ranks_do_not_share(dealt_out, apart, first, outcome)
+    schedulers = rates.ticking_otherwise(first, resumed)
+    rates.note_other_ticks(first, resumed, outcome)
+    lone = lone_models(first.ranks[0].start.state, resumed.ranks[0].start.state)
+    outcome.not_compared += map(lone_note, lone)
+
+    def is_kept(key: Key) -> bool:
+        return key not in apart and key[0] not in schedulers and side_model(key[0]) not in lone
+
+    for state in (saved, loaded):
+        state.values = {key: value for key, value in state.values.items() if is_kept(key)}
+        state.conflicts = [
+            found
+            for found in state.conflicts
+            if is_kept(_key(found)) and not (_key(found) in dealt_out and _is_absent_on_a_rank(found))
+        ]
+    return compare_states(saved, loaded)
+
+
+def _note_what_the_ranks_do_not_share(dealt_out: set[Key], apart: set[Key], first: Recording, outcome: Outcome) -> None:
+    if dealt_out:
+        outcome.not_compared.append(f"which ranks hold {' '.join(min(dealt_out))} and the like: not all of them did")
+    if apart:
+        outcome.not_compared.append(f"{' '.join(min(apart))} and the like: the ranks that saved it disagree")
+    if trained := {key for key in apart if key[0] in first.trained and key[1] != names.GROUP}:
+        outcome.unproved = (
+            f"the ranks of the uninterrupted run disagree on {' '.join(min(trained))}, so there is no one state that "
+            "another layout could be held to. Either they are meant to differ, or their gradients are not averaged"
+        )
+
+
+def _is_absent_on_a_rank(conflict: Difference) -> bool:
+    return conflict.kind == "missing" and bool(conflict.ranks)
+
+
+def _key(difference: Difference) -> Key:
+    return difference.param, difference.state

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from harness.commands.verify.recording import Parting, Recording, on_ranks
-from harness.commands.verify.states import side_model
+from harness.commands.verify.recording import Parting, Recording, on_ranks, side_model
 from harness.results import Difference
 from harness.state import names
 
@@ -26,13 +25,15 @@ def explain(differences: list[Difference], first: Recording, resumed: Recording)
 
 def _kind(difference: Difference, first: Recording) -> str:
     name, state = difference.param, difference.state
-    is_trained = any(names.MASTER in rank.start.state.get(name, {}) for rank in first.ranks)
+    is_trained = name in first.trained
+    if state in (names.FROZEN, names.BUFFER) and side_model(name) not in first.trained_models:
+        return "side model"
     if state == names.GROUP or (state in (names.MASTER, names.FROZEN) and difference.kind in ("missing", "extra")):
         return "groups"
     if state in (names.MASTER, names.WORKING):
         return "weights"
     if state in (names.FROZEN, names.BUFFER):
-        return "side model" if side_model(name) else state
+        return state
     if is_trained or name.startswith(names.OPTIMIZER[:-1]):
         return "optimizer"
     if name.startswith(names.LOSS_SCALER[:-1]):
@@ -48,14 +49,20 @@ def _weights(differences: list[Difference], first: Recording, resumed: Recording
     # A warm-up may begin at a rate of 0, and then several steps have the first weights.
     same = [update.step - 1 for update in first.ranks[rank].updates if update.weights == loaded != due]
     has_read = resumed.ranks[rank].start.has_read_the_save
+    if all(map(_is_rounded, differences)) and not same:
+        return "the weights came back rounded: they were saved or loaded in a lower precision"
     if not has_read and (not same or same[0] == 0):
-        return "the script started from scratch: it opened nothing that it had saved. Does it need --resume?"
+        return (
+            "the script started from scratch: it opened nothing that it had saved. Does it need --resume? "
+            f"If {first.saved_files[0]} is no checkpoint, --at picks a later save"
+        )
     if same and same[0] == 0:
         return "the weights are those from before step 1: the script read its save, but did not load them"
     if same:
-        return f"the weights are those after step {same[0]}, not {first.saved_step}: another checkpoint was loaded"
-    if all(map(_is_rounded, differences)):
-        return "the weights came back rounded: they were saved or loaded in a lower precision"
+        return (
+            f"the weights are those after step {same[0]}, not {first.saved_step}: another checkpoint was loaded, "
+            "or the save was written in the background"
+        )
     return f"{_some(differences, first, 'the weights')} were not restored"
 
 
@@ -80,7 +87,7 @@ def _optimizer(differences: list[Difference], first: Recording, _: Recording) ->
 
 def _some(differences: list[Difference], first: Recording, what: str) -> str:
     """`what`, narrowed if it concerns only some of the trained parameters."""
-    trained = {name for rank in first.ranks for name, states in rank.start.state.items() if names.MASTER in states}
+    trained = first.trained
     own = list(dict.fromkeys(found.param for found in differences if found.param in trained))
     if 0 < len(own) < len(trained):
         return f"{what} of {len(own)} of the {len(trained)} parameters, such as {own[0]},"

@@ -105,12 +105,13 @@ class Runs:
         if not run.all_have("updates"):
             return _why_no_step(run)
         steps = counted(run.step, "step")
-        if run.status is not None and saves.saved_since(self.out, {}):
-            since = f" from step {self.request.at} on" if self.request.at > 1 else ""
-            return (
-                f"the script took {steps}, and no save{since} had a step after it: make it save earlier, or run longer"
-            )
-        return f"the script took {steps} and never saved: it wrote no file of tensors into {{out}}"
+        if not saves.saved_since(self.out, {}):
+            return f"the script took {steps} and never saved: it wrote no file of tensors into {{out}}"
+        since = f" from step {self.request.at} on" if self.request.at > 1 else ""
+        return (
+            f"the script took {steps}, and no save{since} came after one step and before the next: "
+            "make it save more often, or run longer"
+        )
 
     def _checkpoint(self) -> Path:
         """The one file that was saved, or the folder around all of them."""
@@ -128,8 +129,8 @@ class Runs:
 
     def _recording(self, run: WatchedRun, at_the_save: saves.Listing) -> Recording:
         recording = run.recording()
-        recording.later_files = saves.saved_since(self.out, at_the_save)
-        self.out.rename(run.folder / "out")
+        recording.saved_files, recording.later_files = self.saved_files, saves.saved_with_json(self.out, at_the_save)
+        self.out.rename(recording.out)
         return recording
 
 

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from harness.commands.verify.recording import Recording
-from harness.drivers.script.journal import SIDE_MODEL, Digests
+from harness.commands.verify.recording import Recording, side_model
+from harness.drivers.script.journal import TENSOR_FIELDS, Digests
 from harness.engines.deepspeed.equivalence import comparable
 from harness.results import Comparison, Difference
 from harness.state import names
@@ -16,24 +16,22 @@ from harness.state.names import Key
 
 
 class StateComparer:
-    """It knows what may differ between the two runs, and `not_compared` says what that is."""
+    """For two runs at one layout. It knows what may differ between them."""
 
     def __init__(self, first: Recording, resumed: Recording) -> None:
-        models = [{side_model(name) for name in run.ranks[0].start.state} for run in (first, resumed)]
-        self.lone_models = (models[0] ^ models[1]) - {""}
-        self.borrowed = _buffers_of_rank_0(first, resumed) if first.layout == resumed.layout else set()
-        self.not_compared = [f"{model}: only one of the runs has this model" for model in sorted(self.lone_models)]
-        if self.borrowed:
-            self.not_compared.append(
-                f"the other ranks' own copies of buffers such as {min(self.borrowed)[1][0]}: they resumed with rank 0's"
-            )
+        self.borrowed = _buffers_of_rank_0(first, resumed)
 
-    def compare(self, expected: Iterable[Digests | None], actual: Iterable[Digests | None]) -> Comparison:
+    def compare(self, expected: Iterable[Digests], actual: Iterable[Digests]) -> Comparison:
         """Takes each rank's state. A difference lists all the ranks that have it."""
         found: dict[Key, Difference] = {}
-        elements = 0
+        elements, notes = 0, []
+        if self.borrowed:
+            buffer = min(self.borrowed)[1][0]
+            notes.append(f"the other ranks' own copies of buffers such as {buffer}: they resumed with rank 0's")
         for rank, pair in enumerate(zip(expected, actual, strict=True)):
-            one, other = (self._values(rank, digests or {}) for digests in pair)
+            lone = lone_models(*pair)
+            notes += map(lone_note, lone)
+            one, other = (self._values(rank, digests, lone) for digests in pair)
             one, other = comparable(one, other), comparable(other, one)
             differences = key_differences(one, other)
             for key in (key for key in one if key in other):
@@ -42,20 +40,24 @@ class StateComparer:
                     differences += _differences(key, one[key], other[key])
             for difference in differences:
                 found.setdefault((difference.param, difference.state), difference).ranks.append(rank)
-        return Comparison(elements, list(found.values()))
+        return Comparison(elements, list(found.values()), not_compared=notes)
 
-    def _values(self, rank: int, digests: Digests) -> dict[Key, Any]:
+    def _values(self, rank: int, digests: Digests, lone: list[str]) -> dict[Key, Any]:
         return {
             key: value
             for key, value in _by_key(digests).items()
-            if side_model(key[0]) not in self.lone_models and (rank, key) not in self.borrowed
+            if side_model(key[0]) not in lone and (rank, key) not in self.borrowed
         }
 
 
-def side_model(name: str) -> str:
-    """The model that a parameter belongs to. Empty for the main one."""
-    model, separator, _ = name.removeprefix("<extra state of ").partition(SIDE_MODEL)
-    return model if separator else ""
+def lone_models(one: Digests, other: Digests) -> list[str]:
+    """Those that no optimizer trains, and that only one of two states has. Most are temporary copies."""
+    trained = {side_model(name) for own in (one, other) for name, states in own.items() if names.MASTER in states}
+    return sorted((set(map(side_model, one)) ^ set(map(side_model, other))) - trained - {""})
+
+
+def lone_note(model: str) -> str:
+    return f"{model}, while only one of the runs had this model"
 
 
 def _by_key(digests: Digests) -> dict[Key, Any]:
@@ -63,7 +65,7 @@ def _by_key(digests: Digests) -> dict[Key, Any]:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() == {"elements", "digest"}
+    return isinstance(value, dict) and value.keys() == TENSOR_FIELDS
 
 
 def _differences(key: Key, expected: Any, actual: Any) -> list[Difference]:

@@ -18,6 +18,7 @@ from harness.commands.verify.watched_run import Stopped
 from harness.errors import HarnessError, InputError
 from harness.report.text import counted
 from harness.results import Report, Result
+from harness.state import names
 
 
 def verify(request: Request, progress: Callable[[str], None] = lambda _: None) -> Report:
@@ -28,6 +29,7 @@ def verify(request: Request, progress: Callable[[str], None] = lambda _: None) -
         first = runs.uninterrupted()
         report.environment = _environment(first)
         _describe(result, request, first)
+        _demand_a_run_worth_comparing(first)
         resumed = runs.resumed(RESUMED)
         result.layouts.append(resumed.layout)
         progress("comparing")
@@ -80,8 +82,19 @@ def _describe(result: Result, request: Request, first: Recording) -> None:
     if steps < request.steps:
         result.warnings.append(f"the script ended {counted(steps, 'step')} after its save, so no more were compared")
     if request.fixes and not result.fixes:
-        result.warnings.append("no fix was applied: the script imports no DeepSpeed that one is made for")
+        result.warnings.append("no fix was applied: the script imports no DeepSpeed or Accelerate that one is for")
+
+
+def _demand_a_run_worth_comparing(first: Recording) -> None:
+    if not any(rank.start.have_weights_moved for rank in first.ranks):
+        raise HarnessError(
+            f"no weight had changed by the save after step {first.saved_step}, as at a rate of 0 or while fp16 "
+            "overflows, so a resume that loads none would pass: --at picks a later save"
+        )
     last = [update for rank in first.ranks for update in rank.updates if update.step == first.last_step]
     losses = [loss for update in last for loss in update.losses]
     if losses and not any(map(math.isfinite, losses)):
         raise HarnessError(f"the loss is {losses[0]} in step {first.last_step}, so equal runs would prove nothing")
+    for name, states in (pair for update in last for pair in (update.state or {}).items()):
+        if isinstance(weights := states.get(names.MASTER), dict) and weights["has_nan"]:
+            raise HarnessError(f"{name} has a NaN in step {first.last_step}, so equal runs would prove nothing")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import select
 import shutil
 import subprocess
@@ -13,11 +12,14 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
 import harness
 from harness.commands.verify.recording import RankRecording, Recording
+from harness.commands.verify.tracebacks import first_error
+from harness.crashes import without_tensors
 from harness.drivers.script import journal
 from harness.drivers.script.journal import Journal
 from harness.errors import HarnessError, InputError
@@ -28,7 +30,6 @@ _POLL_SECONDS = 0.05
 _SECONDS_FOR_STACKS = 1.0
 _LOG_BYTES = 1 << 18
 _LOG_LINES = 60
-_RANK_PREFIX = re.compile(r"\[rank(\d+)\]: ?")
 
 
 class Stopped(Exception):
@@ -109,22 +110,13 @@ class WatchedRun:
         return Recording(self.folder, ranks)
 
     def crash(self) -> Crash:
-        """Of a command that ended with a status other than 0. The first error is shown: the others follow from it."""
+        """Of a command that ended with a status other than 0."""
         assert self.status
-        lines = self._output()
-        first = next((at for at, line in enumerate(lines) if "Traceback (most recent call last)" in line), None)
         how = f"was killed by signal {-self.status}" if self.status < 0 else f"ended with status {self.status}"
         crash = self._crash("killed" if self.status < 0 else "exception", f"the command {how}")
-        if first is not None:
-            prefix = _RANK_PREFIX.match(lines[first])
-            own = (
-                [line.removeprefix(prefix[0]) for line in lines[first:] if line.startswith(prefix[0])]
-                if prefix
-                else lines[first:]
-            )
-            end = next((at for at, line in enumerate(own) if at and line[:1].strip() and "Traceback" not in line), 0)
-            crash.rank, crash.detail = int(prefix[1]) if prefix else None, "\n".join(own[: end + 1])
-            crash.message = f"{own[end]} ({crash.message})"
+        if error := first_error(self._output()):
+            crash.message = error.message if self.status > 0 else f"{error.message}, and then {crash.message}"
+            crash.place, crash.rank, crash.detail = error.place, error.rank, error.traceback
         return crash
 
     def log_tail(self) -> str:
@@ -134,7 +126,7 @@ class WatchedRun:
         assert self._keeper.stdout
         if select.select([self._keeper.stdout], [], [], _POLL_SECONDS)[0]:
             if not (line := self._keeper.stdout.readline()):
-                raise InputError(f"{self.command[0]} could not be started: {self.log_tail().rpartition(chr(10))[2]}")
+                raise InputError(f"{self.command[0]} could not be started: {' '.join(self._output()[-1:])}")
             self.status = int(line)
 
     def _read_on(self) -> bool:
@@ -167,11 +159,11 @@ class WatchedRun:
             crash.detail += f"{name}: {path.read_text() or 'it has ended'}\n"
         return crash
 
-    def _crash(self, kind: str, message: str) -> Crash:
+    def _crash(self, kind: Literal["exception", "killed", "timeout"], message: str) -> Crash:
         stage = f"{self.name}, after step {self.step}" if self.step else f"{self.name}, before its first step"
-        return Crash(kind, "code under test", message, stage, log=self.log_tail())  # type: ignore[arg-type]
+        return Crash(kind, "code under test", message, stage, log=self.log_tail())
 
     def _output(self) -> list[str]:
         with self.log.open("rb") as file:
             file.seek(max(0, self.log.stat().st_size - _LOG_BYTES))
-            return without_colours(file.read().decode(errors="replace")).splitlines()
+            return without_tensors(without_colours(file.read().decode(errors="replace"))).splitlines()

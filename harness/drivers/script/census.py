@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import weakref
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from harness.drivers.script import unhooked
 from harness.drivers.script.journal import SIDE_MODEL
 from harness.engines.deepspeed import internals
 from harness.engines.deepspeed.capture import Capture
@@ -28,9 +30,16 @@ class Census:
     def __init__(self) -> None:
         self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._engines: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._found: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_searched = False
+
+    def __contains__(self, made: Any) -> bool:
+        return id(made) in self._made
 
     def add(self, made: Any) -> None:
         self._made.setdefault(id(made), made)
+        if isinstance(made, torch.optim.Optimizer):
+            self._has_searched = False
 
     def add_engine(self, engine: Any) -> None:
         self._engines.setdefault(id(engine), engine)
@@ -42,27 +51,58 @@ class Census:
             return Layout("DeepSpeed", name if tp == 1 else f"{name} TP{tp}")
         return Layout("PyTorch", f"PyTorch DP{ranks}")
 
+    def ddp_gradients(self) -> list[torch.Tensor]:
+        models = self._alive(torch.nn.parallel.DistributedDataParallel)
+        return [own.grad for model in models for own in model.parameters() if own.grad is not None]
+
     def left_out(self) -> list[str]:
         idle = [engine for engine in self._engines.values() if engine not in self._training_engines()]
-        return [f"{type(engine.module).__name__}: its DeepSpeed engine has no optimizer" for engine in idle]
+        notes = [f"{type(engine.module).__name__}: its DeepSpeed engine has no optimizer" for engine in idle]
+        for root in self._roots():
+            if {_has_values(tensor) for tensor in _tensors(root)} == {True, False}:
+                notes.append(f"{type(root).__name__}'s buffers and frozen weights: some of its tensors have no values")
+        alike = [kind for kind, averages in self._averages().items() if len(averages) > 1]
+        return notes + [f"{kind}: there are several, which cannot be told apart" for kind in alike]
 
     def state(self, rank: int) -> list[Piece]:
+        self._search()
         engines = self._training_engines()
         pieces = [piece for number, engine in enumerate(engines, 1) for piece in _engine_state(engine, number)]
         taken = {parameter for engine in self._engines.values() for parameter in engine.module.parameters()}
         taken |= {master.tensor for engine in engines for master in internals.master_tensors(engine)}
         inside = [part for engine in engines for part in (engine.optimizer, *internals.state_holders(engine))]
         optimizers = [own for own in self._optimizers() if own not in inside and taken.isdisjoint(_parameters(own))]
-        schedulers = [
-            scheduler
-            for scheduler in self._alive(torch.optim.lr_scheduler.LRScheduler)
-            if hasattr(scheduler, "optimizer") and not any(scheduler is engine.lr_scheduler for engine in engines)
-        ]
-        scalers = [scaler for scaler in self._alive(torch.amp.GradScaler) if scaler.is_enabled()]
-        models = self._models(optimizers, taken, first_is_unnamed=not engines)
-        rest = TorchCapture(rank, models, optimizers, schedulers, scalers).state()
+        rest = TorchCapture(
+            rank,
+            self._models(optimizers, first_is_unnamed=not engines),
+            optimizers,
+            schedulers=[own for own in self._schedulers() if all(own is not one.lr_scheduler for one in engines)],
+            scalers=[scaler for scaler in self._alive(torch.amp.GradScaler) if scaler.is_enabled()],
+            wrappers=[own for own in self._found.values() if unhooked.is_wrapper(own)],
+            averages={kind + SIDE_MODEL: own[0] for kind, own in self._averages().items() if len(own) == 1},
+        ).state()
         used = {piece.key[0] for piece in pieces}
         return pieces + [_renamed(piece, "PyTorch") if piece.key[0] in used else piece for piece in rest]
+
+    def _search(self) -> None:
+        """Once the script has made its optimizers. It is too slow for every step."""
+        if not self._has_searched:
+            self._has_searched = True
+            gc.collect()  # a model that the script has discarded is no part of its state
+            self._found.update({id(own): own for own in unhooked.stateful_objects() if own not in self})
+
+    def _schedulers(self) -> list[Any]:
+        torchs = [own for own in self._alive(torch.optim.lr_scheduler.LRScheduler) if hasattr(own, "optimizer")]
+        places = {key: place for place, key in enumerate(self._made)}
+        others = [own for own in self._found.values() if unhooked.is_scheduler(own)]
+        return torchs + sorted(others, key=lambda own: (places.get(id(own.optimizer), 0), type(own).__name__))
+
+    def _averages(self) -> dict[str, list[Any]]:
+        """By their class."""
+        averages: dict[str, list[Any]] = {}
+        for own in filter(unhooked.is_average, self._found.values()):
+            averages.setdefault(type(own).__name__, []).append(own)
+        return averages
 
     def _alive(self, kind: type) -> list[Any]:
         return [made for made in list(self._made.values()) if isinstance(made, kind)]
@@ -79,11 +119,16 @@ class Census:
             if own.state or not any(set(_parameters(own)) == set(_parameters(later)) for later in made[position + 1 :])
         ]
 
-    def _models(self, optimizers: list[Any], taken: set[Any], first_is_unnamed: bool) -> dict[str, torch.nn.Module]:
-        """Each module that is part of no other, by its prefix. Those that are trained come first."""
+    def _roots(self) -> list[torch.nn.Module]:
+        """Each module that is part of no other. Of one around an engine's model, the other parts."""
         modules = [module for module in self._alive(torch.nn.Module) if "_modules" in vars(module)]
         parts = {id(child) for module in modules for child in module.children()}
-        roots = {id(root): root for root in (_unwrapped(module) for module in modules if id(module) not in parts)}
+        in_engines = {id(part) for engine in self._engines.values() for part in engine.module.modules()}
+        outermost = [_unwrapped(module) for module in modules if id(module) not in parts]
+        return list({id(root): root for module in outermost for root in _outside(module, in_engines)}.values())
+
+    def _models(self, optimizers: list[Any], first_is_unnamed: bool) -> dict[str, torch.nn.Module]:
+        """By their prefixes. Those that are trained come first."""
         trained = [parameter for optimizer in optimizers for parameter in _parameters(optimizer)]
         places = {parameter: place for place, parameter in reversed(list(enumerate(trained)))}
 
@@ -92,9 +137,9 @@ class Census:
 
         models: dict[str, torch.nn.Module] = {}
         counts: Counter[str] = Counter()
-        for root in sorted(roots.values(), key=first_trained):
-            tensors = list(itertools.chain(root.parameters(), root.buffers()))
-            if not tensors or not taken.isdisjoint(tensors) or any(map(_has_no_values, tensors)):
+        for root in sorted(self._roots(), key=first_trained):
+            tensors = _tensors(root)
+            if not tensors or not all(map(_has_values, tensors)):
                 continue
             kind = type(root).__name__
             counts[kind] += 1
@@ -107,8 +152,18 @@ def _parameters(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _has_no_values(tensor: torch.Tensor) -> bool:
-    return torch.nn.parameter.is_lazy(tensor) or tensor.is_meta
+def _tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    return list(itertools.chain(module.parameters(), module.buffers()))
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and not tensor.is_meta
+
+
+def _outside(module: torch.nn.Module, in_engines: set[int]) -> list[torch.nn.Module]:
+    if in_engines.isdisjoint(map(id, module.modules())):
+        return [module]
+    return [part for child in module.children() for part in _outside(child, in_engines)]
 
 
 def _unwrapped(module: Any) -> torch.nn.Module:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import pickle
 import random
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +13,11 @@ import numpy
 import torch
 import xxhash
 
+from harness.drivers.script import journal
 from harness.drivers.script.journal import Digests
+from harness.errors import HarnessError
 from harness.state import names
+from harness.state.digests import Digest
 from harness.state.large import digest_of
 from harness.state.pieces import Piece
 from harness.state.values import Unreadable, leaves
@@ -50,14 +54,13 @@ def of_samples(inputs: dict[str, torch.Tensor]) -> tuple[list[str], list[int]]:
 
 
 def of_generators() -> dict[str, str]:
-    """By the name that a message gives each."""
     states = {
-        "CPU generator": of_cpu_generator(),
-        "Python generator": _hashed(repr(random.getstate()).encode()),
-        "NumPy generator": _hashed(pickle.dumps(numpy.random.get_state(legacy=False))),
+        journal.CPU_GENERATOR: of_cpu_generator(),
+        journal.PYTHON_GENERATOR: _hashed(repr(random.getstate()).encode()),
+        journal.NUMPY_GENERATOR: _hashed(pickle.dumps(numpy.random.get_state(legacy=False))),
     }
     if torch.cuda.is_initialized():
-        states["CUDA generator"] = _hashed(torch.cuda.get_rng_state().numpy().tobytes())
+        states[journal.CUDA_GENERATOR] = _hashed(torch.cuda.get_rng_state().numpy().tobytes())
     return states
 
 
@@ -68,11 +71,15 @@ def of_cpu_generator() -> str:
 def of_state(pieces: Iterable[Piece]) -> Digests:
     digests: Digests = {}
     for (name, state), value, _, _ in pieces:
-        if isinstance(value, torch.Tensor):
-            is_number = value.ndim == 0 and not value.is_complex()
-            value = value.item() if is_number else {"elements": value.numel(), "digest": _of_tensor(value)}
-        digests.setdefault(name, {})[state] = value
+        states = digests.setdefault(name, {})
+        if state in states:
+            raise HarnessError(f"two things in one process are both known as {name} {state}")
+        states[state] = _stand_in(value) if isinstance(value, torch.Tensor) else value
     return digests
+
+
+def of_weights(pieces: Iterable[Piece]) -> str:
+    return _hashed(repr([_of_tensor(piece.value) for piece in pieces if piece.key[1] == names.MASTER]).encode())
 
 
 def unreadable(pieces: Iterable[Piece]) -> list[str]:
@@ -86,14 +93,29 @@ def unreadable(pieces: Iterable[Piece]) -> list[str]:
 
 def fingerprint(pieces: Iterable[Piece]) -> str:
     """Cheap enough for every step. It only serves to say which step's weights a resume began with."""
-    masters = [piece.value for piece in pieces if piece.key[1] == names.MASTER]
-    ends = [own[:_FINGERPRINT_ELEMENTS] for own in masters] + [own[-_FINGERPRINT_ELEMENTS:] for own in masters]
-    return _of_tensor(torch.cat([end.cpu() for end in ends])) if ends else ""
+    masters = (piece.value.reshape(-1) for piece in pieces if piece.key[1] == names.MASTER)
+    ends = [torch.cat([own[:_FINGERPRINT_ELEMENTS], own[-_FINGERPRINT_ELEMENTS:]]).cpu() for own in masters]
+    return _of_tensor(torch.cat(ends)) if ends else ""
+
+
+def norm_and_rounding(gradients: list[torch.Tensor]) -> tuple[float, float]:
+    norms = [torch.linalg.vector_norm(own.to_dense().abs(), dtype=torch.float64).item() for own in gradients]
+    return math.hypot(*norms), max((torch.finfo(own.dtype).eps for own in gradients), default=0.0)
+
+
+def _stand_in(tensor: torch.Tensor) -> Any:
+    if tensor.ndim == 0 and not tensor.is_complex():
+        return tensor.item()
+    digest = digest_of(tensor)
+    return {"elements": tensor.numel(), "digest": _shortened(digest), "has_nan": digest.has_nan}
 
 
 def _of_tensor(tensor: torch.Tensor) -> str:
     dense = tensor.detach().values() if tensor.is_nested else tensor.detach().to_dense()
-    digest = digest_of(dense)
+    return _shortened(digest_of(dense))
+
+
+def _shortened(digest: Digest) -> str:
     return _hashed(f"{digest.shape}{digest.content}".encode())
 
 

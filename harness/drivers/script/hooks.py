@@ -24,9 +24,10 @@ def watch_torch(folder: Path) -> Watcher:
     for kind in (*kinds, schedulers.SequentialLR, schedulers.ChainedScheduler, schedulers.ReduceLROnPlateau):
         _after(kind, "__init__", watcher.census.add)
     _after(torch.nn.Module, "__setstate__", watcher.census.add)  # as `deepcopy` makes an EMA's model
-    _after(torch.optim.Optimizer, "__setstate__", watcher.census.add)
+    _watch_unpickled_optimizers(watcher)
     _after(torch.optim.Optimizer, "__init__", lambda _: watcher.offer_stacks())
     _after(torch, "set_rng_state", lambda _: watcher.generator_was_set())
+    _after(torch.amp.GradScaler, "update", lambda scaler: _scaler_was_updated(watcher, scaler))
     _watch_forward(watcher)
     _watch_backward(watcher)
     _watch_optimizers(watcher)
@@ -46,6 +47,25 @@ def _after(holder: Any, name: str, tell: Callable[[Any], None]) -> None:
         return result
 
     setattr(holder, name, wrapped)
+
+
+def _watch_unpickled_optimizers(watcher: Watcher) -> None:
+    upstream = torch.optim.Optimizer.__setstate__
+
+    @functools.wraps(upstream)
+    def set_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+        is_new = not vars(optimizer)  # `load_state_dict` calls this too
+        upstream(optimizer, state)
+        if is_new:
+            watcher.census.add(optimizer)
+            watcher.offer_stacks()
+
+    torch.optim.Optimizer.__setstate__ = set_state  # type: ignore[method-assign, assignment]
+
+
+def _scaler_was_updated(watcher: Watcher, scaler: torch.amp.GradScaler) -> None:
+    if scaler.is_enabled():
+        watcher.forget_early_passes()  # any that are left are those of a step that it skipped
 
 
 def _watch_forward(watcher: Watcher) -> None:
@@ -94,15 +114,19 @@ def _watch_backward(watcher: Watcher) -> None:
 
 
 def _watch_optimizers(watcher: Watcher) -> None:
+    """A wrapper that skips `Optimizer.__init__` gets step hooks only from a load, so it counts in neither run."""
+
     # The public `torch.compiler.disable` would import the compiler into every process, the launcher's too.
     @torch._disable_dynamo
     def before(optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        has_closure = any(map(callable, (*arguments[1:], *keywords.values())))
-        watcher.update_begins(optimizer, has_closure)
+        if optimizer in watcher.census:
+            has_closure = any(map(callable, (*arguments[1:], *keywords.values())))
+            watcher.update_begins(optimizer, has_closure)
 
     @torch._disable_dynamo
-    def after(*_: Any) -> None:
-        watcher.update_ends()
+    def after(optimizer: Any, *_: Any) -> None:
+        if optimizer in watcher.census:
+            watcher.update_ends()
 
     register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(after)
@@ -122,16 +146,20 @@ def _watch_reads(watcher: Watcher) -> None:
 
 
 def watch_deepspeed(watcher: Watcher, deepspeed: Any) -> None:
-    watcher.apply_fixes()
     engine_class = deepspeed.DeepSpeedEngine
-    upstream = engine_class._take_model_step
+    upstream_init, upstream_step = engine_class.__init__, engine_class._take_model_step
 
-    @functools.wraps(upstream)
+    @functools.wraps(upstream_init)
+    def init(engine: Any, *arguments: Any, **keywords: Any) -> None:
+        with watcher.counting_no_updates():  # some of its wrappers step a new optimizer, to make it allocate its state
+            upstream_init(engine, *arguments, **keywords)
+        watcher.census.add_engine(engine)
+
+    @functools.wraps(upstream_step)
     def take_model_step(engine: Any, *arguments: Any, **keywords: Any) -> Any:
         watcher.update_begins(engine.optimizer, False)
-        result = upstream(engine, *arguments, **keywords)
+        result = upstream_step(engine, *arguments, **keywords)
         watcher.update_ends()
         return result
 
-    engine_class._take_model_step = take_model_step
-    _after(engine_class, "__init__", watcher.census.add_engine)
+    engine_class.__init__, engine_class._take_model_step = init, take_model_step

@@ -11,14 +11,16 @@ from typing import Any
 FOLDER_VARIABLE = "ROUNDTRIP_WATCH"
 SITE = Path(__file__).parent / "site"
 UNWATCHED = "unwatched.txt"  # why some process could not load the hooks
-SAVE_NOTICE = "save"  # the step after which a rank has noticed a save
 COPIED = "copied"  # the save has been copied, and the ranks may go on
 START = "start"  # the moment of the whole state: at the save, or before the first resumed step
 SIDE_MODEL = ": "  # between the name of a model other than the first and the name of its parameter
+CPU_GENERATOR, CUDA_GENERATOR = "CPU generator", "CUDA generator"
+PYTHON_GENERATOR, NUMPY_GENERATOR = "Python generator", "NumPy generator"
 # A signal that no training stack uses. It makes a rank write down its stack.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
-Digests = dict[str, dict[str, Any]]  # by owner and state: a plain value, or a tensor's `elements` and `digest`
+TENSOR_FIELDS = {"elements", "digest", "has_nan"}
+Digests = dict[str, dict[str, Any]]  # by owner and state: a plain value, or a tensor's `TENSOR_FIELDS`
 
 
 @dataclass
@@ -60,6 +62,7 @@ class Start:
     left_out: list[str]
     has_read_the_save: bool
     set_generators: list[str]  # the states that the script has given torch's CPU generator
+    have_weights_moved: bool = True  # since before step 1
 
 
 @dataclass
@@ -76,6 +79,8 @@ class Update:
     sample_shapes: list[list[int]] = field(default_factory=list)
     is_training: bool = True
     losses: list[float] = field(default_factory=list)
+    gradient_norm: float = 0.0  # only in the compared steps, and only of what DDP has summed over more than two ranks
+    gradient_rounding: float = 0.0  # the `eps` of its type
     state: Digests | None = None  # after the update, in the steps that are compared
 
 

@@ -27,11 +27,17 @@ def watch(folder: Path) -> None:
         with _reporting(folder):
             from harness.drivers.script import hooks
 
+            watchers[0].apply_fixes("deepspeed")
             hooks.watch_deepspeed(watchers[0], deepspeed)
 
-    # Both now: a hook for a package whose import has begun would be called at once, before the package is whole.
+    def accelerate_imported(_: Any) -> None:
+        with _reporting(folder):
+            watchers[0].apply_fixes("accelerate")
+
+    # All now: a hook for a package whose import has begun would be called at once, before the package is whole.
     wrapt.register_post_import_hook(torch_imported, "torch")
     wrapt.register_post_import_hook(deepspeed_imported, "deepspeed")
+    wrapt.register_post_import_hook(accelerate_imported, "accelerate")
 
 
 @contextlib.contextmanager

@@ -1,21 +1,20 @@
 """Follows one process of the script from step to step, and writes its journal.
 
 It never communicates through the script's process group. It relies on one fact: no rank finishes an update before
-every rank has begun the backward pass for it. So a save that one rank notices as its backward pass begins is known to
-all before they update, and once they have updated, that save is whole and the next has not begun.
+every rank has begun the passes for it. So a save that one rank notices as a pass begins is known to all before they
+update, and once they have updated, that save is whole and the next has not begun.
 """
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import functools
-import gc
 import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,40 +22,19 @@ import torch
 
 from harness.drivers.script import digests, journal, saves
 from harness.drivers.script.census import Census
+from harness.drivers.script.passes import Forward, Passes
 from harness.errors import HarnessError
 from harness.state import names
 from harness.state.pieces import Piece
 from harness.state.records import RecordWriter
 
 _PACKAGES = ("torch", "deepspeed", "accelerate", "transformers", "peft", "lightning", "pytorch_lightning")
-_POLL_SECONDS = 0.02
-
-
-@dataclass(eq=False)
-class Forward:
-    """One call of a model. It belongs to the step only if a backward pass reaches it, as none does in an evaluation."""
-
-    inputs: str
-    samples: list[str]
-    sample_shape: list[int]
-    is_training: bool
-    generators: dict[str, str]
-    state: list[Piece] | None  # before the call, if the step may turn out to be the first after the save
-    number: int
+_POLL_SECONDS = 0.05
 
 
 class Stepping(NamedTuple):
     optimizer: int  # its id
     rates: list[float]
-
-
-@dataclass
-class Pending:
-    """What has happened since the last update."""
-
-    forwards: set[Forward] = field(default_factory=set)
-    losses: list[float] = field(default_factory=list)
-    has_gradients: bool = False
 
 
 def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,28 +55,29 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
 class Watcher:
     def __init__(self, folder: Path) -> None:
         self.folder, self.plan, self.census = folder, journal.Plan.read(folder), Census()
-        self.out = Path(self.plan.out)
         self.is_in_backward = False
-        self.step = self.plan.saved_step or 0  # of the latest update
-        self.start_step: int | None = None  # once the whole state has been written
-        self._pending = Pending()
-        self._calls = 0
+        self._lookout = saves.Lookout(Path(self.plan.out), folder)
+        self._is_resumed = self.plan.saved_step is not None
+        self._step = self.plan.saved_step or 0  # of the latest update
+        self._start_step: int | None = None  # once the whole state has been written
+        self._passes = Passes()
         self._depth = 0  # an optimizer may call another
         self._stepping: Stepping | None = None
         self._stepped: set[int] = set()  # the optimizers that have had their turn in this step
         self._update: journal.Update | None = None
-        self._files: saves.Listing | None = None  # as they were after the last update
+        self._first_weights = ""
         self._fixes: list[str] = []
         self._set_generators: list[str] = []
         self._stacks: Any = None
         self._has_joined = self._has_paused = self._has_read_the_save = False
 
     @_guarded
-    def apply_fixes(self) -> None:
+    def apply_fixes(self, package: str) -> None:
         if self.plan.fixes:
-            from harness import fixes
+            from harness.fixes import registry
 
-            self._fixes = [status.name for status in fixes.apply(self.plan.fixes) if status.state == "applied"]
+            own = [name for name in self.plan.fixes if registry.record(name).package == package]
+            self._fixes += [status.name for status in registry.apply(own) if status.state == "applied"]
 
     @_guarded
     def offer_stacks(self) -> None:
@@ -113,25 +92,30 @@ class Watcher:
     def save_was_read(self) -> None:
         """Any pass before the load was a warm-up."""
         self._has_read_the_save = True
-        if self.start_step is None:
-            self._pending = Pending()
+        self.forget_early_passes()
+
+    def forget_early_passes(self) -> None:
+        """They led to no update, and may lie before the save."""
+        if self._start_step is None:
+            self._passes = Passes()
+
+    @contextlib.contextmanager
+    def counting_no_updates(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
 
     @_guarded
     def forward_begins(self, module: torch.nn.Module, arguments: Any) -> Forward | None:
         if self.is_in_backward or self._stacks is None:  # a recomputation; a process with no optimizer
             return None
-        tensors = dict(digests.tensors_in(arguments))
-        if not any(tensor.requires_grad for own in (tensors.values(), module.parameters()) for tensor in own):
-            return None
-        inputs = {path: own for path, own in tensors.items() if own.grad_fn is None}
-        inputs = {path: own for path, own in inputs.items() if not isinstance(own, torch.nn.Parameter)}
-        # A loss module gets the labels, which are no samples.
-        samples, shape = digests.of_samples(inputs) if len(inputs) == len(tensors) else ([], [])
-        state = self._held_state() if self._may_start() and not self._pending.forwards else None
-        self._calls += 1
-        return Forward(
-            digests.of_inputs(inputs), samples, shape, module.training, digests.of_generators(), state, self._calls
-        )
+        forward = Forward.of(module, arguments)
+        if forward and self._may_start() and not self._passes.reached:
+            self._look_for_a_save()
+            forward.state = self._held_state()
+        return forward
 
     @_guarded
     def forward_ends(self, forward: Forward, result: Any) -> None:
@@ -139,7 +123,7 @@ class Watcher:
 
         def reached(_: Any) -> None:
             if unreached:  # the graph may outlive the step, and must not keep its state alive
-                self._pending.forwards.add(unreached.pop())
+                self._passes.reached.add(unreached.pop())
 
         for _, tensor in digests.tensors_in(result):
             if tensor.grad_fn is not None:
@@ -148,8 +132,8 @@ class Watcher:
     @_guarded
     def backward_begins(self, tensors: Any) -> None:
         self._look_for_a_save()
-        self._pending.has_gradients = True
-        self._pending.losses += [own.item() for _, own in digests.tensors_in(tensors) if own.numel() == 1]
+        self._passes.has_gradients = True
+        self._passes.losses += [own.item() for _, own in digests.tensors_in(tensors) if own.numel() == 1]
 
     @_guarded
     def backward_ends(self) -> None:
@@ -159,15 +143,15 @@ class Watcher:
     @_guarded
     def update_begins(self, optimizer: Any, has_closure: bool) -> None:
         self._depth += 1
+        if self._depth > 1:
+            return
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-        if self._depth > 1 or (not any(rates) and not has_closure and _has_zeros_for_gradients(optimizer)):
+        if not any(rates) and not has_closure and _has_zeros_for_gradients(optimizer):
             return
         self._stepping = Stepping(id(optimizer), rates)
-        if self.start_step is not None and self.step >= self.start_step + self.plan.steps and self._begins_a_step():
+        if self._start_step is not None and self._step >= self._start_step + self.plan.steps and self._begins_a_step():
             self.stop(journal.Finished())
-        if not self._pending.has_gradients and not has_closure:
-            self._look_for_a_save()
-        if self._pending.has_gradients or not has_closure:
+        if self._passes.has_gradients or not has_closure:
             self._prepare_update()
 
     @_guarded
@@ -175,25 +159,24 @@ class Watcher:
         self._depth -= 1
         if self._depth or self._stepping is None:
             return
-        if self._update is None:
-            self._look_for_a_save()
-            self._prepare_update()
-        update = self._described_update()
+        update = self._update or self._prepare_update()
+        self._passes.add_to(update)
         update.generators_after = digests.of_generators()
-        if self.start_step is not None:
+        if self._start_step is not None:
             update.state = digests.of_state(self.census.state(_rank()))
         self._write(update)
-        self._pending, self._update, self._stepping = Pending(), None, None
-        if self.plan.saved_step is None and self.start_step is None:
-            self._files = saves.listing(self.out)
-        elif self.plan.saved_step is None and not self._has_paused:
+        self._passes, self._update, self._stepping = Passes(), None, None
+        if self._may_start():
+            self._lookout.begin_after_an_update()
+        elif self._start_step is not None and not self._is_resumed and not self._has_paused:
             self._wait_for_the_copy()
 
     def stop(self, why: journal.Finished | journal.Problem) -> None:
         """Does not return. To exit would run the script's handlers, which may save, or make the other ranks fail."""
-        self._write(why)
         for stream in (sys.stdout, sys.stderr):
-            stream.flush()
+            with contextlib.suppress(Exception):  # the script may have closed or replaced it
+                stream.flush()
+        self._write(why)
         while True:
             time.sleep(1)
 
@@ -201,7 +184,7 @@ class Watcher:
         journal.append(self.folder, os.getpid(), event)
 
     def _may_start(self) -> bool:
-        return self.start_step is None and (self.plan.saved_step is not None or self.step >= self.plan.at)
+        return self._start_step is None and self._step >= self.plan.at
 
     def _begins_a_step(self) -> bool:
         return not self._stepped or (self._stepping is not None and self._stepping.optimizer in self._stepped)
@@ -216,59 +199,50 @@ class Watcher:
         ]
 
     def _look_for_a_save(self) -> None:
-        if self._may_start() and self._files is not None and saves.saved_since(self.out, self._files):
-            (self.folder / f"{journal.SAVE_NOTICE}-{self.step}").touch()
+        if self._may_start():
+            self._lookout.look()
 
-    def _forwards(self) -> list[Forward]:
-        return sorted(self._pending.forwards, key=lambda forward: forward.number)
-
-    def _prepare_update(self) -> None:
+    def _prepare_update(self) -> journal.Update:
         """The last moment at which the state is that from before the update."""
+        assert self._stepping is not None
+        state = self._passes.state_before or self.census.state(_rank())
         if not self._has_joined:
-            self._join()
-        held = next((forward.state for forward in self._forwards() if forward.state is not None), None)
-        state = held or self.census.state(_rank())
-        is_after_a_save = (self.folder / f"{journal.SAVE_NOTICE}-{self.step}").exists()
-        if self._may_start() and (self.plan.saved_step is not None or is_after_a_save):
+            self._join(state)
+        if _ranks() == 1:  # with more, a faster one may have made this update and saved after it
+            self._look_for_a_save()
+        if self._may_start() and (self._is_resumed or self._lookout.has_any_rank_seen_one):
             self._start(state)
         if self._begins_a_step():
-            self.step, self._stepped = self.step + 1, set()
-        assert self._stepping is not None
+            self._step, self._stepped = self._step + 1, set()
         self._stepped.add(self._stepping.optimizer)
-        self._update = journal.Update(
-            self.step, digests.fingerprint(state), self._stepping.rates, digests.of_generators()
-        )
-
-    def _described_update(self) -> journal.Update:
-        update, forwards = self._update, self._forwards()
-        assert update is not None
-        update.inputs, update.losses = [forward.inputs for forward in forwards], self._pending.losses
-        update.samples = [sample for forward in forwards for sample in forward.samples]
-        update.sample_shapes = [forward.sample_shape for forward in forwards if forward.samples]
-        if forwards:
-            update.is_training, update.generators_before = forwards[0].is_training, forwards[0].generators
-        for forward in forwards:
-            forward.state = None
+        update = journal.Update(self._step, digests.fingerprint(state), self._stepping.rates, digests.of_generators())
+        if self._start_step is not None and _ranks() > 2:
+            update.gradient_norm, update.gradient_rounding = digests.norm_and_rounding(self.census.ddp_gradients())
+        self._update = update
         return update
 
-    def _join(self) -> None:
-        self._has_joined = True
-        gc.collect()  # a model that the script has discarded is no part of its state
-        ranks = torch.distributed.get_world_size() if _is_distributed() else 1
+    def _join(self, state: list[Piece]) -> None:
+        self._has_joined, self._first_weights = True, digests.of_weights(state)
         versions = {name: str(sys.modules[name].__version__) for name in _PACKAGES if name in sys.modules}
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
-        self._write(journal.Joined(_rank(), ranks, *self.census.layout(ranks), device, versions, self._fixes))
+        self._write(journal.Joined(_rank(), _ranks(), *self.census.layout(_ranks()), device, versions, self._fixes))
 
     def _start(self, state: list[Piece]) -> None:
-        self.start_step, self._stepped = self.step, set()
+        self._start_step, self._stepped = self._step, set()
         RecordWriter(self.folder, _rank()).finish(journal.START, state)
-        left_out = digests.unreadable(state) + self.census.left_out()
-        digested = digests.of_state(state)
-        self._write(journal.Start(self.step, digested, left_out, self._has_read_the_save, self._set_generators))
+        start = journal.Start(
+            self._step,
+            digests.of_state(state),
+            left_out=digests.unreadable(state) + self.census.left_out(),
+            has_read_the_save=self._has_read_the_save,
+            set_generators=self._set_generators,
+            have_weights_moved=self._is_resumed or digests.of_weights(state) != self._first_weights,
+        )
+        self._write(start)
 
     def _wait_for_the_copy(self) -> None:
         self._has_paused = True
-        self._write(journal.Paused(saves.saved_since(self.out, self._files or {})))
+        self._write(journal.Paused(self._lookout.saved_files()))
         while not (self.folder / journal.COPIED).exists():
             time.sleep(_POLL_SECONDS)
 
@@ -285,3 +259,7 @@ def _is_distributed() -> bool:
 
 def _rank() -> int:
     return torch.distributed.get_rank() if _is_distributed() else 0
+
+
+def _ranks() -> int:
+    return torch.distributed.get_world_size() if _is_distributed() else 1

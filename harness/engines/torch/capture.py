@@ -14,7 +14,7 @@ from harness.state.modules import module_values, persistent_buffers
 from harness.state.names import Key
 from harness.state.pieces import Piece
 from harness.state.snapshot import Region, group_options
-from harness.state.values import Unreadable, parts_of, plain
+from harness.state.values import Unreadable, parts_of
 
 # It counts the calls in this process, and a scheduler that is rebuilt at the right `last_epoch` has made one.
 _CALLS_OF_A_SCHEDULER = "_step_count"
@@ -24,6 +24,8 @@ class TorchCapture:
     """The pieces are views of the live tensors: write them down or copy them before the next step.
 
     `models` are by the prefix that their parameters' names get. A parameter that an optimizer holds is its own master.
+    `wrappers` keep a `state` of their own for an optimizer's parameters. `averages` are by prefix too, and all in
+    their `state_dict()` counts as frozen weights.
     """
 
     def __init__(
@@ -33,9 +35,12 @@ class TorchCapture:
         optimizers: Sequence[torch.optim.Optimizer],
         schedulers: Sequence[Any] = (),
         scalers: Sequence[Any] = (),
+        wrappers: Sequence[Any] = (),
+        averages: dict[str, Any] | None = None,
     ) -> None:
         self.rank, self.models, self.optimizers = rank, models, optimizers
         self.schedulers, self.scalers = schedulers, scalers
+        self.wrappers, self.averages = wrappers, averages or {}
         self.names: dict[torch.Tensor, str] = {}
         for prefix, model in models.items():
             for name, parameter in model.named_parameters():
@@ -50,37 +55,38 @@ class TorchCapture:
         self._own_parts = set(map(id, [*models.values(), *optimizers, *self.names]))
 
     def state(self) -> list[Piece]:
-        pieces = [Piece(key, value, Region(self.rank)) for key, value in self._plain_values()]
+        pieces = [self._piece(key, value) for key, value in self._other_values()]
         group_of = {parameter: index for index, group in enumerate(self.groups) for parameter in group["params"]}
         for parameter, name in self.names.items():
             if parameter in group_of:
                 pieces.append(self._piece((name, names.MASTER), parameter))
-                pieces.append(Piece((name, names.GROUP), group_of[parameter], Region(self.rank)))
+                pieces.append(self._piece((name, names.GROUP), group_of[parameter]))
             else:
                 pieces.append(self._piece((name, names.FROZEN), parameter))
         pieces += self._optimizer_states()
         for prefix, model in self.models.items():
             for name, buffer in persistent_buffers(model).items():
                 pieces.append(self._piece((prefix + name, names.BUFFER), buffer))
+        for prefix, average in self.averages.items():
+            pieces += [self._piece((prefix + name, names.FROZEN), part) for name, part in self._saved_parts(average)]
         return pieces
 
     def _optimizer_states(self) -> Iterator[Piece]:
         taken = Counter((name, state) for name in self.names.values() for state in names.OWN_STATES)
-        for optimizer in self.optimizers:
-            for parameter, states in optimizer.state.items():
+        # A wrapper may only point to its optimizer's state.
+        for holder in {id(own.state): own for own in (*self.optimizers, *self.wrappers)}.values():
+            for parameter, states in holder.state.items():
                 if not isinstance(parameter, torch.Tensor) or parameter not in self.names:
                     continue
-                for key, value in states.items():
+                for key, value in states.items() if isinstance(states, dict) else [("state", states)]:
                     for state, part in parts_of(str(key), value, self._own_parts):
                         # Two optimizers may hold one parameter, and call their states alike.
                         taken[self.names[parameter], state] += 1
                         own_key = self.names[parameter], _numbered(state, taken[self.names[parameter], state])
-                        if isinstance(part, torch.Tensor) and part.shape == parameter.shape:
+                        if part is not None:
                             yield self._piece(own_key, part)
-                        elif part is not None:
-                            yield Piece(own_key, part, Region(self.rank))
 
-    def _plain_values(self) -> Iterator[tuple[Key, Any]]:
+    def _other_values(self) -> Iterator[tuple[Key, Any]]:
         for index, group in enumerate(self.groups):
             yield from group_options(index, group).items()
         for prefix, model in self.models.items():
@@ -92,12 +98,19 @@ class TorchCapture:
             (names.LOSS_SCALER, self.scalers),
         ):
             for number, owner in enumerate(owners, 1):
-                for field, value in _saved_fields(owner).items():
-                    yield (f"{_numbered(kind[:-1], number)}>", field), plain(value, self._own_parts)
+                for field, part in self._saved_parts(owner):
+                    yield (f"{_numbered(kind[:-1], number)}>", field), part
 
-    def _piece(self, key: Key, tensor: torch.Tensor) -> Piece:
-        dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-        return Piece(key, dense.reshape(-1), Region(self.rank, 0, dense.numel()), tuple(dense.shape))
+    def _saved_parts(self, owner: Any) -> Iterator[tuple[str, Any]]:
+        for field, value in _saved_fields(owner).items():
+            yield from parts_of(field, value, self._own_parts)
+
+    def _piece(self, key: Key, value: Any) -> Piece:
+        """A tensor stays whole: to flatten one in channels-last order would copy it."""
+        if not isinstance(value, torch.Tensor):
+            return Piece(key, value, Region(self.rank))
+        dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
+        return Piece(key, dense, Region(self.rank, 0, dense.numel()))
 
 
 def _saved_fields(owner: Any) -> dict[str, Any]:

@@ -99,12 +99,17 @@ def test_nothing_watched_is_no_pass(tmp_path):
 def test_a_crash_is_shown_with_its_first_error(tmp_path):
     status, result = result_of(command_for(tmp_path, "def load():\n    {}['step']\nload()"), tmp_path)
     assert (status, result.crash.blame) == (1, "code under test")
-    assert str(result.crash) == (
-        "the uninterrupted run, before its first step: KeyError: 'step' (the command ended with status 1)"
-    )
+    assert str(result.crash) == "the uninterrupted run, before its first step: KeyError: 'step' (in load, script.py:2)"
     assert "in load" in result.crash.detail
     assert "KeyError" in (Path(result.kept) / "uninterrupted" / "output.log").read_text()
     assert shlex.split(result.replay)[-2:] == [str(tmp_path / "script.py"), "{out}"]
+
+
+def test_a_bare_assertion_is_shown_with_its_statement_and_no_tensor(tmp_path):
+    source = "print('tensor([0.125, 0.25])')\nsaved = 3\nassert saved == 4"
+    crash = result_of(command_for(tmp_path, source), tmp_path)[1].crash
+    assert crash.cause == "AssertionError, from `assert saved == 4` (in <module>, script.py:3)"
+    assert crash.log.startswith("tensor([...])")
 
 
 def test_a_process_that_the_script_leaves_behind_is_ended(tmp_path):
@@ -140,7 +145,8 @@ def test_a_script_that_never_saves_is_told_so(tmp_path):
     ("edits", "verdict", "words"),
     [
         ({"STEPS:": "0:"}, "error", "made an optimizer in the uninterrupted run, and never stepped it"),
-        ({"STEPS:": "3:"}, "error", "took 3 steps, and no save had a step after it"),
+        ({"STEPS:": "3:"}, "error", "took 3 steps, and no save came after one step and before the next"),
+        ({"lr=0.01": "lr=0.0", "lr=0.02": "lr=0.0"}, "error", "no weight had changed by the save after step 3"),
         ({"+ noise": "+ torch.nan", "init_scale=4.0": "enabled=False"}, "error", "the loss is nan in step 6"),
         (
             {'step = saved["step"]': "step = STEPS"},
@@ -149,7 +155,7 @@ def test_a_script_that_never_saves_is_told_so(tmp_path):
         ),
         ({'saved["sgd"]': 'saved["SGD"]'}, "failed", "the resumed run, before its first step: KeyError: 'SGD'"),
     ],
-    ids=["never-steps", "saves-at-the-end", "nan", "resume-does-nothing", "resume-crashes"],
+    ids=["never-steps", "saves-at-the-end", "weights-never-move", "nan", "resume-does-nothing", "resume-crashes"],
 )
 def test_a_script_with_nothing_to_compare_is_told_why(tmp_path, edits, verdict, words):
     result = verify(tmp_path, edits=edits)
@@ -159,7 +165,7 @@ def test_a_script_with_nothing_to_compare_is_told_why(tmp_path, edits, verdict, 
 
 @pytest.mark.nightly
 def test_a_hung_rank_shows_its_stack(tmp_path):
-    result = verify(tmp_path, edits={"def evaluate():\n": "def evaluate():\n    time.sleep(900)\n"}, timeout=60)
+    result = verify(tmp_path, edits={"def evaluate():\n": "def evaluate():\n    time.sleep(900)\n"}, timeout=30)
     assert result.crash.stage == "the uninterrupted run, after step 2"
     assert result.crash.detail.startswith("rank 0: ")
     assert "in evaluate" in result.crash.detail

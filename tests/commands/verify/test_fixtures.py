@@ -9,6 +9,7 @@ from harness.report import text
 IN_THE_TEST_COMMAND = ("second-optimizer-not-loaded", "data-starts-again", "ema-not-loaded")
 LAYOUTS = {
     "ddp": ["PyTorch DP2"] * 2,
+    "ddp-on-3": ["PyTorch DP3"] * 2,
     "ddp-2-to-3": ["PyTorch DP2", "PyTorch DP3"],
     "deepspeed": ["ZeRO-2 DP2"] * 2,
     "deepspeed-launcher-zero3": ["ZeRO-3 DP2"] * 2,
@@ -27,6 +28,7 @@ def test_a_healthy_script_passes(run, tmp_path):
     assert result.layouts == LAYOUTS.get(run, ["PyTorch DP1"] * 2)
     assert result.exercised == {"saved_after_step": RUNS[run].get("at", 3), "steps_compared": 3}
     unseen = ("the batches", "the losses:", "the global batch", "what the script keeps")
+    assert any("DDP sums more than two ranks" in item for item in result.not_compared) == (run == "ddp-on-3")
     assert not [item for item in result.not_compared if item.startswith(unseen)]
 
 

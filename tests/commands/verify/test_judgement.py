@@ -1,6 +1,7 @@
 """The verdict on recorded runs: a save after step 3, and steps 4 to 6 taken twice."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -26,6 +27,10 @@ def model_and_optimizer():
     return model, optimizer
 
 
+def tensor(digest):
+    return {"elements": 4, "digest": str(digest), "has_nan": False}
+
+
 def update(step, rank, ranks):
     samples = [f"sample {6 * step + own}" for own in range(rank, 6, ranks)]
     return Update(
@@ -38,13 +43,13 @@ def update(step, rank, ranks):
         samples=samples,
         sample_shapes=[[3]],
         losses=[1 / step],
-        state={"w": {"fp32": {"elements": 4, "digest": str(step)}}, "<scheduler>": {"last_epoch": step}},
+        state={"w": {"fp32": tensor(step)}, "<scheduler>": {"last_epoch": step}},
     )
 
 
 def record(folder, first_step, ranks=2, change=lambda rank, model, optimizer: None):
     folder.mkdir()
-    recording = Recording(folder, [])
+    recording = Recording(folder, [], ["last.pt"])
     for rank in range(ranks):
         model, optimizer = model_and_optimizer()
         with torch.no_grad():
@@ -73,10 +78,13 @@ def verdict(first, resumed, again=None):
     return result
 
 
-def saved_again(run, content):
-    (run.folder / "out").mkdir()
-    torch.save(content, run.folder / "out" / "last.pt")
-    run.later_files = ["last.pt"]
+def saved_again(run, content, name="last.pt"):
+    run.out.mkdir(exist_ok=True)
+    if name.endswith(".json"):
+        (run.out / name).write_text(json.dumps(content))
+    else:
+        torch.save(content, run.out / name)
+    run.later_files.append(name)
 
 
 def test_equal_runs_pass_and_what_no_second_save_showed_is_said(first, resumed):
@@ -172,7 +180,7 @@ def test_noise_proves_nothing_and_hides_no_wrong_rate(first, resumed):
     result = verdict(first, resumed, again)
     assert result.verdict == "error"
     assert result.reason.startswith("the script does not repeat itself")
-    resumed.ranks[0].updates[2].rates = [0.1]
+    resumed.ranks[0].updates[2].rates = again.ranks[0].updates[2].rates = [0.1]
     result = verdict(first, resumed, again)
     assert result.verdict == "failed"
     assert result.reason.startswith("in step 6 on rank 0, the rate is 0.1")
@@ -200,7 +208,10 @@ def test_another_layout_is_judged_by_the_global_batch(first, tmp_path):
         ({"generator": torch.zeros(3)}, {"generator": torch.full([3], 0.5)}, "failed"),
         ({"{'time_interval': None}": {"best": 0.5}}, {"{'time_interval': None}": {"best": 0.6}}, "failed"),
         ({"tokens": 7}, {}, "failed"),
-        ({"rng": torch.zeros(3).byte()}, {"rng": torch.ones(3).byte()}, "passed"),
+        ({"time_step": 7}, {"time_step": 4}, "failed"),
+        ({"loader_rng": torch.zeros(3).byte()}, {"loader_rng": torch.ones(3).byte()}, "failed"),
+        ({"rng": (3, (1, 2), None)}, {"rng": (3, (1, 5), None)}, "passed"),
+        ({"step_times": [1.5]}, {"step_times": [2.5]}, "passed"),
         ({"wallTime": 1.5}, {"wallTime": 2.5}, "passed"),
         ({"args": {"resume": None}}, {"args": {"resume": "last.pt"}}, "passed"),
     ],
@@ -212,3 +223,112 @@ def test_a_later_save_is_compared_but_for_times_and_arguments(first, resumed, on
     result = verdict(first, resumed)
     assert result.verdict == outcome
     assert next(iter(one)) in (result.reason or result.not_compared[-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "outcome"),
+    [("state.json", "tokens", "failed"), ("metrics.json", "tokens", "passed"), ("state.json", "log_history", "passed")],
+)
+def test_json_beside_a_later_save_is_compared_unless_it_is_a_log(first, resumed, name, key, outcome):
+    saved_again(first, {key: 72}, name)
+    saved_again(resumed, {key: 36}, name)
+    result = verdict(first, resumed)
+    assert result.verdict == outcome
+    assert key in (result.reason or result.not_compared[-1])
+
+
+def test_a_resumed_run_must_save_when_the_other_did(first, resumed):
+    saved_again(first, {})
+    assert verdict(first, resumed).reason.startswith("the resumed run did not save last.pt")
+
+
+def test_a_file_that_only_the_resumed_run_overwrites_is_compared(first, resumed):
+    for run in (first, resumed):
+        saved_again(run, {})
+    torch.save({"loss": 0.1}, first.out / "best.pt")
+    saved_again(resumed, {"loss": 0.3}, "best.pt")
+    assert verdict(first, resumed).reason.startswith("the next save differs in loss of best.pt")
+
+
+def test_one_rank_that_ends_early_fails(first, resumed):
+    resumed.ranks[1].updates.pop()
+    assert verdict(first, resumed).reason.startswith("the resumed run ended on rank 1 after step 5")
+
+
+def test_a_model_that_the_resumed_run_makes_later_is_compared_from_then_on(first, resumed):
+    first.ranks[0].start.state["Average: w"] = {"frozen": tensor("old")}
+    for own in first.ranks[0].compared:
+        own.state["Average: w"] = {"frozen": tensor("old")}
+    result = verdict(first, resumed)
+    assert (result.verdict, result.not_compared[0]) == ("passed", "Average, while only one of the runs had this model")
+    resumed.ranks[0].updates[1].state["Average: w"] = {"frozen": tensor("new")}
+    assert verdict(first, resumed).reason.endswith("as an EMA is, differs: Average has begun anew")
+
+
+def test_noise_that_spreads_to_the_inputs_is_not_blamed_on_the_resume(first, resumed):
+    again = copy.deepcopy(resumed)
+    for run, noise in ((resumed, 0.2501), (again, 0.2502)):
+        run.ranks[0].updates[0].losses = [noise]
+        run.ranks[0].updates[1].inputs = [f"made with {noise}"]
+    result = verdict(first, resumed, again)
+    assert result.verdict == "error"
+    assert "the batches, the generators and the rates from step 5 on" in result.not_compared
+
+
+def test_two_resumes_may_differ_in_a_generator(first, resumed):
+    resumed.ranks[0].updates[0].losses = [0.2501]
+    again = copy.deepcopy(resumed)
+    again.ranks[0].updates[0].generators_before[CPU] = "unseeded"
+    assert verdict(first, resumed, again).reason.startswith("the script does not repeat itself")
+
+
+def test_ranks_that_disagree_prove_nothing_at_another_layout(tmp_path):
+    first = record(tmp_path / "first", 1, change=lambda rank, model, _: model[0].weight.add_(rank))
+    result = verdict(first, record(tmp_path / "resumed", 4, 3, lambda rank, model, _: model[0].weight.zero_()))
+    assert result.verdict == "error"
+    assert result.reason.startswith("the ranks of the uninterrupted run disagree on 0.weight fp32")
+
+
+def test_state_that_one_rank_holds_is_compared_at_another_layout(tmp_path):
+    def held_by(holder):
+        return lambda rank, model, optimizer: rank == holder or optimizer.state.pop(model[0].weight)
+
+    first = record(tmp_path / "first", 1, change=held_by(1))
+    assert verdict(first, record(tmp_path / "moved", 4, 3, held_by(2))).verdict == "passed"
+    assert "such as 0.weight, was not restored" in verdict(first, record(tmp_path / "lost", 4, 3, held_by(None))).reason
+
+
+def test_ranks_that_share_their_samples_after_a_move_fail(first, tmp_path):
+    resumed = record(tmp_path / "resumed", 4, ranks=3)
+    for own in resumed.ranks:
+        own.updates[0].samples = update(4, 0, 3).samples
+    assert verdict(first, resumed).reason.startswith("step 4 got another global batch")
+
+
+def test_a_larger_global_batch_is_left_out_unless_the_data_starts_again(first, tmp_path):
+    resumed = record(tmp_path / "resumed", 4, ranks=3)
+    resumed.ranks[0].updates[0].samples.append("one more")
+    assert "the global batch: it has 7 samples, and had 6" in verdict(first, resumed).not_compared
+    for rank, own in enumerate(resumed.ranks):
+        own.updates[0].samples = [*update(1, rank, 3).samples, f"one more for {rank}"]
+    assert verdict(first, resumed).reason == "step 4 got samples of step 1: the data order started again"
+
+
+def test_a_scheduler_that_ticks_faster_gets_a_warning_while_its_rates_agree(first, tmp_path):
+    resumed = record(tmp_path / "resumed", 4, ranks=3)
+    for run in (first, resumed):
+        run.ranks[0].start.state["<scheduler>"] = {"last_epoch": 3}
+    for own in resumed.ranks[0].updates:
+        own.state["<scheduler>"]["last_epoch"] *= 2
+    assert "ticks 2 times a step, and did once, but its count went from 3 to 3" in verdict(first, resumed).warnings[0]
+
+
+@pytest.mark.parametrize(("norm", "outcome"), [(1 + 1e-8, "passed"), (1.0, "failed"), (1 + 1e-5, "failed")])
+def test_ddps_order_excuses_only_a_gradient_that_is_rounded_otherwise(tmp_path, norm, outcome):
+    first, resumed = record(tmp_path / "first", 1, ranks=3), record(tmp_path / "resumed", 4, ranks=3)
+    due, got = first.ranks[0].compared[0], resumed.ranks[0].compared[0]
+    due.gradient_norm, due.gradient_rounding, got.gradient_norm = 1.0, 2**-23, norm
+    got.state["w"]["fp32"] = tensor("other")
+    assert verdict(first, resumed).verdict == outcome
+    resumed.ranks[0].compared[2].rates = [0.1]
+    assert verdict(first, resumed).verdict == "failed"
