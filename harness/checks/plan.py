@@ -32,7 +32,8 @@ class PhasePlan:
 
 
 def needed_evidence(scenario: Scenario) -> set[type[Evidence]]:
-    return {evidence for name in scenario.checks for evidence in KINDS[name].compares}
+    needs = {evidence for name in scenario.checks for evidence in KINDS[name].compares}
+    return needs if scenario.getters else needs - {Answers}
 
 
 def plan_of(scenario: Scenario, phase: int, semantics_of: Callable[[Scenario, int], Semantics]) -> PhasePlan:

@@ -91,6 +91,8 @@ class CaseRun:
         result.warnings = [] if result.crash or not findings.checks else findings.warnings(scenario)
         result.warnings += self._caveats_of_fixes() + list(dict.fromkeys(self.notes + findings.notes))
         unread = [item for phase in self.phases for item in phase.not_compared]
+        if not scenario.getters:
+            unread.append("what the engine's getters give: left out by the scenario's `getters`")
         result.not_compared = list(dict.fromkeys(verdicts.left_out(scenario) + unread + findings.not_compared))
         verdicts.decide(result, verdicts.applicable(scenario, deepspeed), findings.unchecked(scenario))
         return result

@@ -227,6 +227,8 @@ class Scenario(Section):
         list(vocabulary.CHECKS)
     )
     """`all`, or those to run. The result names the others as not compared."""
+    getters: bool = True
+    """Whether `restore` also compares what the engine's getters of whole tensors give."""
     expect: Annotated[
         list[Expectation], BeforeValidator(listed, json_schema_input_type=Expectation | list[Expectation])
     ] = []
@@ -305,8 +307,6 @@ class Scenario(Section):
 
     def steps_before(self, phase: int) -> int:
         """A phase that loads an older save takes the steps after that save again."""
-        if phase == len(self.phases):
-            return self.last_step
         return sum(self.phases[earlier].steps for earlier in self.lineage(phase)[:-1])
 
     def steps_through(self, phase: int) -> int:

@@ -1,25 +1,29 @@
 """Applying, reverting and reporting the fixes. Each test has a process of its own."""
 
+import importlib.metadata
 import json
 import sys
 import warnings
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 from plain_training import config, initialize, on_ranks, train, weights
 
 import harness.fixes
 from harness.fixes import patching, registry
 from harness.scenario.vocabulary import FIXES
 
+NEEDED = [fix for fix in registry.records() if importlib.metadata.version("deepspeed") in SpecifierSet(fix.needed)]
+
 
 def upstream_functions():
-    targets = [target for fix in registry.records() for target in (*fix.wraps(), *fix.wraps_on_import)]
+    targets = [target for fix in NEEDED for target in (*fix.wraps(), *fix.wraps_on_import)]
     return {target: getattr(*patching.find(target)) for target in targets if "transformers" not in target}
 
 
 def states(statuses):
-    return {status.name: status.state for status in statuses}
+    return {status.name: status.state for status in statuses if status.state != "not needed"}
 
 
 def test_the_names_the_files_and_the_page_agree():
@@ -162,5 +166,5 @@ def listed(file):
 def test_the_command_lists_every_fix(session, tmp_path):
     code, output = on_ranks(session, listed, tmp_path / "fixes.json", ranks=1)
     assert code == 0
-    assert all(f"{name}: applies" in output for name in FIXES)
+    assert all(f"{fix.name}: applies" in output for fix in NEEDED)
     assert [fix["name"] for fix in json.loads((tmp_path / "fixes.json").read_text())["fixes"]] == list(FIXES)

@@ -5,19 +5,20 @@ import re
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
-from harness.fixes.registry import active_fixes
+from harness.fixes.registry import active_fixes, records
 from harness.runner.verdicts import applicable
 from harness.scenario.cases import find_files, load_file
-from harness.scenario.vocabulary import FIXES
 
 ROOT = Path(__file__).parents[2]
 CORPUS = {path.stem: load_file(path) for path in find_files([ROOT / "scenarios/regressions"])}
 INSTALLED = importlib.metadata.version("deepspeed")
+NEEDED = [fix.name for fix in records() if INSTALLED in SpecifierSet(fix.needed)]
 
 
 # No scenario has a data order. tests/fixes/test_accelerate_order.py shows that fix off and on.
-@pytest.mark.parametrize("fix", [fix for fix in FIXES if fix != "accelerate-data-order"])
+@pytest.mark.parametrize("fix", [fix for fix in NEEDED if fix != "accelerate-data-order"])
 def test_each_fix_is_shown_off_and_on_in_the_test_command(fix):
     def sides(cases):
         scenarios = [case.scenario for case in cases]
@@ -54,7 +55,7 @@ def test_no_case_passes_with_a_note_that_undoes_its_point(session, name):
     # The skipped step is what these two are about.
     due = ["every step of phase 0 overflowed and was skipped"] if name in ("zero0-hysteresis", "muon-overflow") else []
     for result in map(session.run, cases):
-        left_out = [item for item in result.not_compared if "it loads only a part of the save" not in item]
+        left_out = [item for item in result.not_compared if not re.search("only a part of the save|scenario's `", item)]
         assert (result.verdict, result.warnings, left_out) == ("passed", due, [])
 
 

@@ -12,14 +12,17 @@ from harness.state.names import MASTER, Key
 
 
 def compare_load(load: Load) -> Comparison:
+    from harness.checks.kept_in_fp32 import bring_to_one_type
     from harness.state.compare import stray_copies
 
-    saved, loaded = load.saved, load.loaded
+    saved, loaded = load.saved, replace(load.loaded, values=dict(load.loaded.values))
     due = load.semantics.due_after_load(saved, load.fresh, loaded)
+    not_compared = [] if load.semantics.rounds_as_before else bring_to_one_type(due, loaded.values)
     conflicts = [found for found in saved.conflicts if (found.param, found.state) in due]
     comparison = load.semantics.compare_states(replace(saved, values=due, conflicts=conflicts), loaded, load.fresh)
     comparison.differences = [_explained(found, due, load) for found in comparison.differences]
     comparison.differences += stray_copies(saved, loaded)
+    comparison.not_compared += not_compared
     return comparison
 
 

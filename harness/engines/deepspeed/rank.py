@@ -19,7 +19,7 @@ from harness.engines.deepspeed.optimizer_setup import set_up_optimizer
 from harness.engines.deepspeed.platform import import_deepspeed
 from harness.errors import HarnessError
 from harness.optimizers import family_of
-from harness.scenario.models import has_adapters
+from harness.scenario.models import HuggingFace
 from harness.stages import stage, under_test
 from harness.state.pieces import Piece
 from harness.state.records import Call
@@ -167,10 +167,10 @@ class DeepSpeedRank:
             return self.task.build_model(self.index)
         # The config gives the dtype. As an argument, older releases ignore it on a processor without fp16.
         config = engine_config(self.scenario, self.index, 1, None)
-        if not has_adapters(self.scenario.model):
+        if not isinstance(self.scenario.model, HuggingFace):
             with under_test("zero.Init"), import_deepspeed().zero.Init(config_dict_or_path=config):
                 return self.task.build_model(self.index)
-        model = self.task.build_model(self.index)  # inside zero.Init, the base would draw other weights
+        model = self.task.build_model(self.index)  # Transformers cannot draw the weights of a partitioned layer
         for parameter in model.parameters():
             parameter.data = parameter.data.to(self.task.dtype)
         with under_test("zero.Init"):

@@ -1,6 +1,7 @@
 description: A parameter that every TP rank holds whole keeps its shape in conversion.
 model: {type: transformer, hidden: 16, layers: 1}
 optimizer: {type: adamw, lr: 1e-2}
+getters: false  # they have defects of their own up to 0.19.9
 phases:
   - {zero: 2, dp: 1, steps: 1, tp: 2}
   - {zero: 2, dp: 1, steps: 1, tp: 2}

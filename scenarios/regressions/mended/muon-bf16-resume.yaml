@@ -4,6 +4,7 @@ optimizer:
   - {type: adamw, lr: 1e-3}
 precision: bf16
 deepspeed: {zero_optimization: {reduce_scatter: false}}
+getters: false  # they have defects of their own up to 0.19.9
 phases:
   - {zero: 2, dp: 1, steps: 2}
   - {zero: 2, dp: 1, steps: 1, resume: native}

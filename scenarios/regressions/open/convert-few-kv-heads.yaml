@@ -1,6 +1,7 @@
 description: A checkpoint converts though one TP rank holds no KV head.
 model: {type: transformer, hidden: 16, layers: 1, kv_heads: 1}
 optimizer: {type: adamw, lr: 1e-2}
+getters: false  # they have defects of their own up to 0.19.9
 phases:
   - {zero: 2, dp: 1, steps: 1, tp: 2}
   - {zero: 2, dp: 1, steps: 1, tp: 2}
