@@ -52,6 +52,14 @@ def _lines(summary: dict[str, Any], shown: int | None) -> Iterator[str]:
     if summary["buffers"]:
         yield "\nbuffers:"
         yield from _parameters([{"name": name, "shape": ""} for name in summary["buffers"]], shown)
+    if summary["other_states"]:
+        yield "\nstates that are no one parameter's:"
+        owners = [{"name": owner["name"], "shape": ", ".join(owner["states"])} for owner in summary["other_states"]]
+        yield from _parameters(owners, shown)
+    if summary["immovable"]:
+        yield f"\nit cannot change layout: {summary['immovable']}"
+    elif summary["whole_states"]:
+        yield f"\nit can go on only at ZeRO-0 without TP, because of {', '.join(summary['whole_states'])}"
 
 
 def _parameters(parameters: list[dict[str, Any]], shown: int | None) -> Iterator[str]:

@@ -18,6 +18,7 @@ from harness.state.large import lazily
 from harness.state.names import Key
 from harness.state.snapshot import Snapshot, group_options, scheduler_fields
 from harness.state.stretches import WHOLE_TENSORS, map_on_all_cores
+from harness.state.values import parts_of
 
 STOCK_CONVERTER = "DeepSpeed's own converter (python -m deepspeed.checkpoint.ds_to_universal)"
 
@@ -47,6 +48,12 @@ class Checkpoint:
     stretches: dict[Key, Callable[[], list[AnyTensor]]] = field(default_factory=dict)
     # The entries of which a run of elements can be read alone, with the given function, from a start to a stop.
     runs: dict[Key, Callable[[Read, int, int], torch.Tensor]] = field(default_factory=dict)
+    # The states that are neither a single value nor of their weights' shape, as they were pickled. Each is by the
+    # tensor that the optimizer stepped: a parameter at ZeRO-0, or else one rank's partition.
+    other_states: dict[Key, Any] = field(default_factory=dict)
+    numbers: dict[str, int] = field(default_factory=dict)  # at ZeRO-0, each parameter's in the optimizer's state
+    is_unnamed: bool = False  # whether those are not known, so that all its states are among `other_states`
+    immovable: str | None = None  # why no other layout can take the optimizer's state
     # The content of each file that was opened. A model file is by its TP and DP rank, and so is a shard.
     models: dict[tuple[int, int], tuple[Path, dict[str, Any]]] = field(default_factory=dict)
     shards: dict[tuple[int, int], tuple[Path, dict[str, Any]]] = field(default_factory=dict)
@@ -90,6 +97,11 @@ class Checkpoint:
         value = None if key in self.runs else self.entries[key]()
         return value if isinstance(value, Scalar) else None
 
+    def parts(self, key: Key) -> dict[str, Any]:
+        """The tensors and plain values in one of `other_states`, by the names that they have in a snapshot."""
+        return dict(parts_of(key[1], as_saved(self.other_states[key])))
+
     def snapshot(self) -> Snapshot:
         values = map_on_all_cores(lambda key: lazily(functools.partial(self.read, key)), self.entries, WHOLE_TENSORS)
-        return Snapshot(self.small_values() | dict(zip(self.entries, values, strict=True)))
+        others = {(key[0], name): part for key in self.other_states for name, part in self.parts(key).items()}
+        return Snapshot(self.small_values() | dict(zip(self.entries, values, strict=True)) | others)

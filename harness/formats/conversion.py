@@ -49,6 +49,8 @@ def convert(
         checkpoint = open_checkpoint(source, strict=strict, watch=watch)
         if checkpoint.kind == "universal":
             raise CheckpointError(f"{checkpoint.folder}: this is a universal checkpoint already")
+        if checkpoint.immovable:
+            raise CheckpointError(checkpoint.immovable)
         try:
             check_destination(checkpoint.folder, checkpoint.files, output)
             planned = claim_of((key for key in checkpoint.entries if key[1] != BUFFER), checkpoint.tp)
@@ -67,7 +69,8 @@ def convert(
     for group, name in checkpoint.unread_options:
         message = f"option {name!r} of group {group} is an object that cannot be read safely, and is left out"
         warnings.warn(f"{output}: {message}; it will be as the resuming script sets it", RuntimeWarning, stacklevel=2)
-    if keys := rank_files.unknown_keys(checkpoint):
+    # With other states, the loader hands the optimizer all that it saved.
+    if not checkpoint.other_states and (keys := rank_files.unknown_keys(checkpoint)):
         message = f"the optimizer saved {', '.join(map(repr, keys))}, which a universal checkpoint has no place for"
         warnings.warn(f"{output}: {message}; it is left out", RuntimeWarning, stacklevel=2)
     return output

@@ -19,6 +19,9 @@ def summarise(path: str | os.PathLike[str], *, strict: bool = True) -> dict[str,
     watch.check()
     header, small = checkpoint.header, checkpoint.small_values()
     states = checkpoint.state_names()
+    ownerless: dict[str, list[str]] = {}
+    for owner, state in checkpoint.other_states:
+        (states if owner in states else ownerless).setdefault(owner, []).append(state)
 
     def described(name: str) -> dict[str, Any]:
         return {"name": name, "shape": list(checkpoint.shapes[name]), "states": states[name]}
@@ -49,4 +52,7 @@ def summarise(path: str | os.PathLike[str], *, strict: bool = True) -> dict[str,
         ],
         "frozen": [described(name) for name, own in states.items() if own == [names.FROZEN]],
         "buffers": [name for name, own in states.items() if own == [names.BUFFER]],
+        "other_states": [{"name": owner, "states": own} for owner, own in ownerless.items()],
+        "whole_states": list(dict.fromkeys(state for owner, state in checkpoint.other_states if owner in states)),
+        "immovable": checkpoint.immovable,
     }

@@ -25,11 +25,6 @@ def test_other_parallelism_is_sent_to_the_stock_converter(run, kind, has_layer_f
     assert re.search(f"{kind}.*deepspeed.checkpoint.ds_to_universal", refusal(source))
 
 
-def test_adafactors_factors_are_not_understood(tmp_path):
-    message = refusal(copy_of("zero0-adafactor", tmp_path))
-    assert "state 'row_var' of group 0 is not understood: its size is [8, 1], where the weights' is [8, 5]" in message
-
-
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [

@@ -11,7 +11,7 @@ import harness
 from harness.formats.files import pickles
 from harness.formats.reading import open_checkpoint
 
-REFUSED = {f"0.20.3/{run}" for run in ("pipeline", "experts", "zero0-adafactor", "zero0-awkward")}
+REFUSED = {f"0.20.3/{run}" for run in ("pipeline", "experts", "zero0-awkward")}
 SAVES = [(run, step) for run, recipe in MANIFEST.items() if run not in REFUSED for step in recipe["saves"]]
 
 

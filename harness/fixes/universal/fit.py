@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from harness.errors import CheckpointError
-from harness.fixes import partitions
+from harness.fixes import kernels, partitions
 from harness.fixes.partitions import Master
 from harness.fixes.patching import warn
-from harness.fixes.universal import frozen_weights
+from harness.fixes.universal import frozen_weights, whole_states
 from harness.fixes.universal.model_file import unpickled
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.files import pickles
@@ -101,6 +101,8 @@ class Fit:
 
     def saved_groups(self) -> dict[int, dict[str, Any]]:
         """Each live group's saved options."""
+        if obstacle := whole_states.obstacle(self.engine, self.checkpoint):
+            raise CheckpointError(f"{obstacle}. {_WEIGHTS_ALONE}")
         all_saved = self.checkpoint.groups
         if self.checkpoint.unread_options or any(map(pickles.holds_foreign, all_saved)):
             all_saved = [
@@ -130,17 +132,24 @@ class Fit:
                 "Put them back in order, or pass load_lr_scheduler_states=False"
             )
 
+    def first_holder(self, master: Master) -> str:
+        """A rank that has only padding still steps it, so it needs the states and the counts of some parameter."""
+        held = [fragment.parameter for fragment in master.fragments]
+        return self.names[next(filter(partitions.local_size, held or master.parameters))]
+
     def shared_states(self, master: Master) -> dict[str, Scalar | None]:
         """The states of all that `master` holds: the value of a scalar one, and None for one that has elements."""
-        # A rank that has only padding still steps it, so it needs the states and the counts too.
-        holders = [fragment.parameter for fragment in master.fragments]
-        first, *others = (self.names[p] for p in holders or [next(filter(partitions.local_size, master.parameters))])
+        first, others = self.first_holder(master), [self.names[fragment.parameter] for fragment in master.fragments[1:]]
         if other := next((name for name in others if set(self.states[name]) != set(self.states[first])), None):
             raise self._misfit(
                 f"{first} and {other} have different states, and ZeRO keeps one set for both. {_WEIGHTS_ALONE}"
             )
         states = {key: self.checkpoint.scalar((first, key)) for key in self.states[first] if key not in OWN_STATES}
         for key, scalar in states.items():
+            if key == "step" and kernels.ignores_count(partitions.base_optimizer(self.engine.optimizer)):
+                counts = (self.checkpoint.read((self.names[p], key)) for p in master.parameters if self._has(p, key))
+                states[key] = Scalar(max(counts))
+                continue
             for other in others:
                 if plain(self.checkpoint.scalar((other, key))) != plain(scalar):
                     raise self._misfit(
@@ -168,6 +177,9 @@ class Fit:
         if is_quantised or not frozen_weights.is_plain(parameter) or not (are_numbers or dtype == parameter.dtype):
             return "may not encode its weights as the model does for"
         return None
+
+    def _has(self, parameter: Any, state: str) -> bool:
+        return (self.names[parameter], state) in self.checkpoint.entries
 
     def _is_frozen(self, parameter: Any) -> bool:
         return parameter not in self.trained and partitions.local_size(parameter) > 0

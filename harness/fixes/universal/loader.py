@@ -18,6 +18,7 @@ from harness.fixes.universal import frozen_weights
 from harness.fixes.universal.fit import Fit
 from harness.fixes.universal.model_file import ModelFile
 from harness.fixes.universal.own_part import OwnPart
+from harness.fixes.universal.whole_states import WholeStates
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.model_file import saved_name
 from harness.state.names import MASTER
@@ -69,6 +70,8 @@ class Loader:
         self.frozen = {
             parameter: self._saved_weights(parameter, *frozen_weights.own_run(parameter)) for parameter in fit.frozen()
         }
+        has_others = options.optimizer_states and checkpoint.other_states
+        self.whole_states = WholeStates(engine, checkpoint, self.model_file.content, self.names) if has_others else None
         self.module_state = self._read_module_state() if self.custom_load_fn else None
 
     def _read_weights(self, master: Master) -> list[tuple[Fragment, torch.Tensor]]:
@@ -105,13 +108,22 @@ class Loader:
                     for fragment, matrix in zip(master.fragments, flat.split(sizes), strict=True):
                         self._read(matrix, fragment._replace(start=0), key)
             else:
-                # DeepSpeed's CPU Adam may keep fp32 moments beside bf16 weights.
-                is_wide = getattr(kernels.stepper(self.base), "fp32_optimizer_states", False)
-                dtype = torch.float32 if is_wide else master.tensor.dtype
+                dtype = self._dtype_of_state(master, key)
                 flat = states[key] = torch.zeros(master.tensor.numel(), dtype=dtype, device="cpu")
                 for fragment in master.fragments:
                     self._read(fragment.of(flat), fragment, key)
         return states
+
+    def _dtype_of_state(self, master: Master, key: str) -> torch.dtype:
+        """That of the live weights, unless the optimizer chose another: for codes, or to save memory."""
+        name = self.fit.first_holder(master)
+        saved = self.fit.dtype_of(name, key)
+        is_chosen = kernels.is_users(self.base) and saved != self.fit.dtype_of(name, MASTER)
+        if is_chosen or not saved.is_floating_point:
+            return saved
+        # DeepSpeed's CPU Adam may keep fp32 moments beside bf16 weights.
+        is_wide = getattr(kernels.stepper(self.base), "fp32_optimizer_states", False)
+        return torch.float32 if is_wide else master.tensor.dtype
 
     def _read_module_state(self) -> dict[str, Any]:
         """The module's `state_dict` as a save at this layout would hold it. ZeRO-3 saves its parameters empty."""
@@ -147,6 +159,8 @@ class Loader:
             for index, options in self.groups.items():
                 live = self.base.param_groups[index]
                 live.update(kernels.resumed_options(self.fix, self.base, live, copy.deepcopy(options)))
+            if self.whole_states:
+                self.whole_states.load()
             self._load_loss_scale()
             for relink in ("_relink_hp_params_optimizer_state", "_move_state_to_backup_optimizer"):
                 getattr(self.engine.optimizer, relink, lambda: None)()

@@ -11,7 +11,7 @@ from harness.deepspeed_names import COUNTERS
 from harness.formats.contents import Checkpoint
 from harness.formats.diffing import trees
 from harness.formats.diffing.side import Side
-from harness.formats.diffing.training_state import compare_entry
+from harness.formats.diffing.training_state import compare_entry, left_out_frozen
 from harness.formats.files import pickles
 from harness.formats.files.stand_ins import holds_foreign
 from harness.formats.files.stored import CHUNK, AnyTensor, flattened, loaded, same_bytes
@@ -96,7 +96,9 @@ def _zero0_optimizer(side: Side) -> Iterator[Difference]:
         return
     files = side.checkpoint.model_files
     inside = open_native(Listing(side.folder, {(rank, None): file for rank, file in enumerate(files)}, {}, ""), False)
-    found = key_differences(side.checkpoint.entries, inside.entries)
+    found = key_differences(
+        side.checkpoint.entries | side.checkpoint.other_states, inside.entries | inside.other_states
+    )
     for key in filter(inside.entries.__contains__, side.checkpoint.entries):
         found += compare_entry(key, side.read, inside.read).differences
     yield from found
@@ -121,6 +123,8 @@ def compare_modules(expected: Side, actual: Side) -> Comparison:
         names: list[dict[str, Any]] = [dict.fromkeys(header["module"]) for header in headers]
     else:
         names = [first_names(header) for header in headers]
+    left_out = {*left_out_frozen(expected, actual), *left_out_frozen(actual, expected)}
+    names = [{name: tie for name, tie in own.items() if left_out.isdisjoint((name, tie))} for own in names]
     comparison = Comparison(differences=trees.differences("<module>", *names))
     firsts, seconds = _departures(expected, comparison), _departures(actual, comparison)
     for place, (values, difference) in (seconds | firsts).items():

@@ -10,6 +10,7 @@ from harness.formats.diffing import trees
 from harness.formats.diffing.closeness import CLIENT
 from harness.formats.diffing.notes import listed
 from harness.formats.diffing.side import Side
+from harness.formats.diffing.training_state import left_out_frozen
 from harness.formats.files.stand_ins import holds_foreign
 from harness.formats.files.stored import AnyTensor
 from harness.formats.model_file import buffer_names
@@ -81,9 +82,11 @@ def _own_state(side: Side, model: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def compare_records(expected: Side, actual: Side) -> Comparison:
     """Two saves at one layout keep the same records of it, which loaders trust. Other layouts have other records."""
     comparison, one_layout = Comparison(), expected.layout == actual.layout
+    left_out = {*left_out_frozen(expected, actual), *left_out_frozen(actual, expected)}
     for rank in sorted(expected.models.keys() & actual.models.keys()) if one_layout else ():
         (file, first), (_, second) = expected.models[rank], actual.models[rank]
-        comparison.differences += _record_differences(file.name, _model_records(first), _model_records(second))
+        both = _model_records(first, left_out), _model_records(second, left_out)
+        comparison.differences += _record_differences(file.name, *both)
     firsts, seconds = _optimizer_records(expected), _optimizer_records(actual)
     paired = firsts.keys() & seconds.keys() if one_layout else set()
     for rank in sorted(paired):
@@ -120,11 +123,11 @@ def _record_differences(name: str, first: dict[str, Any], second: dict[str, Any]
     return trees.differences(name, first, second)
 
 
-def _model_records(model: dict[str, Any]) -> dict[str, Any]:
+def _model_records(model: dict[str, Any], left_out: set[str]) -> dict[str, Any]:
     records = {key: model[key] for key in (*_MODEL_RECORDS, *_EMPTY_UNLESS_USED) if key in model}
-    records["frozen_param_shapes"] = model.get("frozen_param_shapes") or {}
-    fragments = model.get("frozen_param_fragments") or {}
-    records["frozen_param_fragments"] = {name: fragment.numel() for name, fragment in fragments.items()}
+    shapes, fragments = (model.get(key) or {} for key in ("frozen_param_shapes", "frozen_param_fragments"))
+    records["frozen_param_shapes"] = {name: shape for name, shape in shapes.items() if name not in left_out}
+    records["frozen_param_fragments"] = {name: own.numel() for name, own in fragments.items() if name not in left_out}
     if model.get("param_shapes") is not None:  # so the optimizer is in the shards
         records["optimizer"] = model.get("optimizer")
     return records

@@ -8,32 +8,42 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
 
+import torch
+
 from harness.deepspeed_names import SCALER_FIELDS
+from harness.errors import CheckpointError
 from harness.formats.contents import Checkpoint
 from harness.formats.diffing import trees
 from harness.formats.diffing.closeness import measured
+from harness.formats.diffing.notes import listed
 from harness.formats.diffing.side import Side
 from harness.formats.files.stand_ins import as_saved
 from harness.formats.files.stored import AnyTensor, same_bytes
+from harness.formats.model_file import excludes_frozen, first_names
 from harness.formats.universal.layout import is_small
-from harness.results import Comparison
+from harness.results import Comparison, Difference
 from harness.scenario.settings import setting
 from harness.state import names
 from harness.state.compare import compare_snapshots, compare_values, key_differences
 from harness.state.names import FROZEN, Key
 from harness.state.snapshot import Snapshot
+from harness.state.values import leaves
 
 
 def compare_state(expected: Side, actual: Side, pool: Executor) -> Comparison:
+    if expected.checkpoint.is_unnamed != actual.checkpoint.is_unnamed:
+        raise CheckpointError((expected if expected.checkpoint.is_unnamed else actual).checkpoint.immovable)
     comparison = compare_snapshots(*(Snapshot(side.checkpoint.small_values()) for side in (expected, actual)))
     comparison.add(_foreign_options(expected, actual, comparison))
     comparison.add(_settings(expected.checkpoint, actual.checkpoint))
-    for difference in key_differences(expected.entries, actual.entries):
-        having, lacking = (expected, actual) if difference.kind == "missing" else (actual, expected)
-        if difference.state == FROZEN and _left_out_frozen(lacking, having, difference.param):
-            comparison.not_compared.append(f"{difference.param}: {lacking.given} was saved without its frozen weights")
-        else:
-            comparison.differences.append(difference)
+    excused: set[Key] = set()
+    for having, lacking in ((expected, actual), (actual, expected)):
+        if left_out := left_out_frozen(lacking, having):
+            comparison.not_compared.append(f"{listed(left_out)}: {lacking.given} was saved without its frozen weights")
+            excused |= {(name, FROZEN) for name in left_out}
+    found = key_differences(expected.entries, actual.entries)
+    comparison.differences += [one for one in found if (one.param, one.state) not in excused]
+    comparison.add(_compare_other_states(expected.checkpoint, actual.checkpoint))
     shared = [key for key in expected.entries if key in actual.entries]
     large = [key for key in shared if _is_large(key, expected.checkpoint, actual.checkpoint)]
     streamed = dict(zip(large, pool.map(functools.partial(_same_stretches, expected, actual), large), strict=True))
@@ -49,9 +59,36 @@ def compare_entry(key: Key, expected: Callable[[Key], Any], actual: Callable[[Ke
     first, second = expected(key), actual(key)
     if key[1] == FROZEN and isinstance(first, AnyTensor) and isinstance(second, AnyTensor):
         return trees.compare_bits(key, first, second)
+    if _is_of_codes(first) != _is_of_codes(second) or (_is_of_codes(first) and first.dtype != second.dtype):
+        return Comparison(differences=trees.differences(key[0], {key[1]: first}, {key[1]: second}))
     comparison = compare_values(key, first, second)
     comparison.differences = measured(comparison.differences, first, second)
     return comparison
+
+
+def _is_of_codes(value: Any) -> bool:
+    """Integers that were made floats keep their values and not their meaning. A count may be of either type."""
+    return isinstance(value, torch.Tensor) and value.ndim > 0 and not value.is_floating_point()
+
+
+def _compare_other_states(expected: Checkpoint, actual: Checkpoint) -> Comparison:
+    comparison = Comparison(differences=key_differences(expected.other_states, actual.other_states))
+    for key in filter(actual.other_states.__contains__, expected.other_states):
+        owner, state = key
+        found = trees.differences(owner, {state: expected.other_states[key]}, {state: actual.other_states[key]})
+        reported = {difference.state for difference in found}
+        for name, part in actual.parts(key).items():
+            comparison.elements += part.numel() if isinstance(part, torch.Tensor) else 1
+            if name not in reported and _holds_nan(part):  # which `trees` takes to equal itself
+                found.append(Difference(owner, name, expected="numbers", actual="a NaN"))
+        comparison.differences += found
+    return comparison
+
+
+def _holds_nan(part: Any) -> bool:
+    if isinstance(part, torch.Tensor):
+        return bool(part.isnan().any())
+    return any(isinstance(leaf, float) and math.isnan(leaf) for leaf in leaves(part))
 
 
 def _is_large(key: Key, first: Checkpoint, second: Checkpoint) -> bool:
@@ -66,11 +103,20 @@ def _same_stretches(expected: Side, actual: Side, key: Key) -> bool:
     return bool(first and second) and same_bytes(first, second, reject_nan=key[1] != FROZEN)
 
 
-def _left_out_frozen(lacking: Side, having: Side, name: str) -> bool:
-    """`exclude_frozen_parameters` overlooks the second name of a tied weight, which ZeRO-3 then saves empty."""
-    header = lacking.checkpoint.header
-    is_saved_empty = lacking.checkpoint.zero == 3 and having.checkpoint.zero < 3 and name in header["module"]
-    return is_saved_empty and header.get("frozen_param_fragments") is None
+def left_out_frozen(lacking: Side, having: Side) -> list[str]:
+    """The frozen weights that only one side has, because of `exclude_frozen_parameters` on either."""
+    header, is_excluded = lacking.checkpoint.header, excludes_frozen(lacking.checkpoint)
+    # That setting overlooks the second name of a tied weight. ZeRO-3 then saves it empty, and the others whole.
+    are_empty = lacking.checkpoint.zero == 3 and having.checkpoint.zero < 3
+    is_excluded_there = excludes_frozen(having.checkpoint)
+    ties = (header.get("shared_params") or {}) if lacking.checkpoint.zero == 3 else first_names(header)
+
+    def is_left_out(name: str) -> bool:
+        if name not in header["module"]:
+            return is_excluded(name)
+        return (are_empty and header.get("frozen_param_fragments") is None) or is_excluded_there(ties.get(name, name))
+
+    return [key[0] for key in having.entries if key[1] == FROZEN and key not in lacking.entries and is_left_out(key[0])]
 
 
 def _foreign_options(expected: Side, actual: Side, so_far: Comparison) -> Comparison:

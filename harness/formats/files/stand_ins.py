@@ -63,6 +63,7 @@ _SCALERS = "deepspeed.runtime.fp16.loss_scaler"
 DynamicLossScaler = stand_in(Plain, _SCALERS, "DynamicLossScaler")
 LossScaler = stand_in(Plain, _SCALERS, "LossScaler")
 _FragmentAddress = stand_in(Plain, "deepspeed.utils.tensor_fragment", "fragment_address")
+_WRAPPER_SUBCLASS = ("torch._utils", "_rebuild_wrapper_subclass")
 _NUMPY_ARRAY = ("numpy._core.multiarray", "_reconstruct")
 _NUMPY_SCALAR = ("numpy._core.multiarray", "scalar")
 
@@ -90,6 +91,13 @@ def _with_attributes(tensor: Any, attributes: Any) -> Any:
     return tensor
 
 
+def _of_class(build: Any, kind: Any, arguments: Any, attributes: Any) -> Any:
+    tensor = _with_attributes(build(*arguments), attributes)
+    if isinstance(tensor, Stored):
+        tensor.is_subclass = getattr(kind, "source", None) != ("torch", "Tensor")
+    return tensor
+
+
 _BUILTINS = {"set": set, "frozenset": frozenset, "complex": complex, "getattr": _member}
 _BUILTINS |= dict.fromkeys(("bytes", "bytearray"), lambda content=b"": b"" + content)
 _ALLOWED: dict[str, Any] = {
@@ -104,7 +112,7 @@ _ALLOWED: dict[str, Any] = {
     "numpy._core.multiarray.scalar": _numpy_scalar,
     "torch.Size": torch.Size,
     "torch.device": torch.device,
-    "torch._tensor._rebuild_from_type_v2": lambda build, _, arguments, rest: _with_attributes(build(*arguments), rest),
+    "torch._tensor._rebuild_from_type_v2": _of_class,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *rest: _with_attributes(data, rest[-1]),
 }
@@ -171,6 +179,10 @@ class _Copier:
             return self._filled(value, {}, entries=value.entries)
         if self.decode and (array := as_array(value)) is not value:
             return array
+        if self.decode and value.source == _WRAPPER_SUBCLASS:  # as an object of its own class
+            twin = self._filled(value, stand_in(Foreign, *value.arguments[0].source)())
+            twin.state = self.copy(value.state)
+            return twin
         twin = self._filled(value, type(value)(), value.items, value.entries)
         twin.arguments, twin.state = self.copy(value.arguments), self.copy(value.state)
         return twin

@@ -23,13 +23,14 @@ CHUNK = 512 << 10  # bytes, which fit in the cache
 class Stored:
     """Has as much of a tensor's interface as it takes to cut one up. `start` counts bytes into the file."""
 
-    __slots__ = ("attributes", "dtype", "file", "shape", "start", "strides")
+    __slots__ = ("attributes", "dtype", "file", "is_subclass", "shape", "start", "strides")
 
     def __init__(
         self, file: Path, start: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...] = (1,)
     ) -> None:
         self.file, self.start, self.dtype, self.shape, self.strides = file, start, dtype, shape, strides
         self.attributes: Any = None  # of a subclass of Tensor
+        self.is_subclass = False
 
     def __setstate__(self, state: Any) -> NoReturn:
         raise TypeError("a pickle may not point a tensor at another file")

@@ -14,6 +14,7 @@ FORMAT = 1
 GLOBAL_FILE = Path("zero", "optimizer_state.pt")
 STOCK_STATES = ("fp32", "exp_avg", "exp_avg_sq", "step")  # all that DeepSpeed's converter writes
 MODEL_CRCS = "model_crcs"  # in the stamp: of each TP rank's model file. Earlier releases left it out
+IN_MODEL_FILE = "in_model_file"  # in the stamp: those of the listed states that have no file of their own
 _LONGEST_NAME = 255  # bytes, on the usual file systems
 
 

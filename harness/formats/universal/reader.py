@@ -17,7 +17,8 @@ from harness.formats.files.stored import AnyTensor, Stored, flattened, loaded
 from harness.formats.folders import Listing
 from harness.formats.model_file import begin, module_weights, read_model_file
 from harness.formats.stamps import STAMP, is_our_index
-from harness.formats.universal.layout import FORMAT, GLOBAL_FILE, is_small, state_file
+from harness.formats.universal.layout import FORMAT, GLOBAL_FILE, IN_MODEL_FILE, is_small, state_file
+from harness.formats.zero.unpartitioned import read_zero0
 from harness.state.names import FROZEN, MASTER, Key
 
 
@@ -42,6 +43,9 @@ def open_universal(listing: Listing) -> Checkpoint:
         checkpoint.members = saved[STAMP]["groups"]
         checkpoint.shapes = {name: saved[STAMP]["shapes"][name] for name in saved[STAMP]["states"]}
         keys = [(name, state) for name, states in saved[STAMP]["states"].items() for state in states]
+        if in_model_file := saved[STAMP].get(IN_MODEL_FILE):
+            _add_other_states(checkpoint, in_model_file)
+            keys = [key for key in keys if key not in checkpoint.other_states]
     else:
         keys = _stock_keys(checkpoint, saved)
     states = [listing.folder / state_file(key) for key in keys]
@@ -54,6 +58,14 @@ def open_universal(listing: Listing) -> Checkpoint:
     if missing := next((file for file in checkpoint.files if not file.is_file()), None):
         raise CheckpointError(f"{missing}: the file is missing")
     return checkpoint
+
+
+def _add_other_states(checkpoint: Checkpoint, keys: list[Key]) -> None:
+    """They may hold the optimizer's own objects, and so they stay where ZeRO-0 pickled them."""
+    rank_state = read_zero0(checkpoint.model_files[0], checkpoint.header)
+    if lost := next((key for key in keys if key not in rank_state.loose), None):
+        raise CheckpointError(f"{checkpoint.model_files[0]}: it lacks state {lost[1]!r} of {lost[0]}")
+    checkpoint.other_states, checkpoint.numbers = {key: rank_state.loose[key] for key in keys}, rank_state.numbers
 
 
 def _stock_keys(checkpoint: Checkpoint, saved: dict[str, Any]) -> list[Key]:

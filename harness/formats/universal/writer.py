@@ -13,7 +13,7 @@ from harness.formats.files import pickles, tensor_file
 from harness.formats.files.stand_ins import Plain
 from harness.formats.files.stored import AnyTensor, joined
 from harness.formats.stamps import STAMP
-from harness.formats.universal.layout import FORMAT, state_file
+from harness.formats.universal.layout import FORMAT, IN_MODEL_FILE, state_file
 from harness.state.names import BUFFER, FROZEN, Key
 
 
@@ -43,13 +43,14 @@ def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
     """What DeepSpeed's two loaders read, and a list of the folder's files."""
     groups = [options | {"params": [index]} for index, options in enumerate(checkpoint.groups)]
     states: dict[str, list[str]] = {}
-    for name, state in checkpoint.entries:
+    # The other states are listed too, so that a release that knows nothing of them misses their files and stops.
+    for name, state in (*checkpoint.entries, *checkpoint.other_states):
         if state != BUFFER:
             states.setdefault(name, []).append(state)
     found = (read() for key, read in checkpoint.entries.items() if key[1] == "step")
     steps = (step.value for step in found if isinstance(step, Scalar))
     first = dict(enumerate({"step": step} for step in itertools.islice(steps, 1)))
-    content = {
+    content: dict[str, Any] = {
         "ds_version": checkpoint.header["ds_version"],
         "param_groups": groups,
         "optimizer_state_dict": {"state": first, "param_groups": groups},
@@ -61,6 +62,8 @@ def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
             "shapes": checkpoint.shapes,
         },
     }
+    if checkpoint.other_states:
+        content[STAMP][IN_MODEL_FILE] = list(checkpoint.other_states)
     if isinstance(checkpoint.loss_scaler, Plain):
         content |= {"loss_scaler": checkpoint.loss_scaler, "dynamic_loss_scale": checkpoint.loss_scaler.dynamic}  # type: ignore[attr-defined]
     return content if checkpoint.clip is None else content | {"clip_grad": checkpoint.clip}

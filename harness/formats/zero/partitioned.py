@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import CheckpointError
-from harness.formats.files.stored import flattened
+from harness.formats.files.stored import AnyTensor, flattened
 from harness.formats.stamps import WHOLE_STATE
-from harness.formats.zero.tp_rank_state import TpRankState, checked_state, flat_states, not_understood
+from harness.formats.zero.states import checked_state, not_understood, shaped_like
+from harness.formats.zero.tp_rank_state import TpRankState
 from harness.optimizers.families.muon import MOMENTUM
 from harness.scenario.settings import offloads_optimizer
 from harness.state.names import FROZEN, MASTER
@@ -62,11 +63,21 @@ def read_zero12(header: dict[str, Any], shards: Shards) -> TpRankState:
             if by_matrix:
                 _add_whole_momenta(rank_state, state[MOMENTUM], held, group, file)
             partition_shaped = {key: value for key, value in state.items() if not (by_matrix and key == MOMENTUM)}
-            flat = {MASTER: master} | flat_states(partition_shaped, size, group, file)
+            owner = f"<partition of group {group} on DP rank {rank}>"
+            flat = {MASTER: master} | flat_states(rank_state, owner, partition_shaped, size, group, file)
             for name, count in held.items():
                 first, last = max(low, offsets[name]), min(high, offsets[name] + count)
                 rank_state.add_state(name, state, flat, slice(first - low, last - low), first - offsets[name], file)
     return rank_state
+
+
+def flat_states(
+    rank_state: TpRankState, owner: str, state: dict[str, Any], size: int, group: int, file: Path
+) -> dict[str, AnyTensor]:
+    """The states that lie element for element beside a flat partition. The others are noted as `owner`'s."""
+    flat = shaped_like(state, (size,))
+    rank_state.add_loose(owner, {key: value for key, value in state.items() if key not in flat}, (size,), group, file)
+    return flat
 
 
 def keeps_whole_momenta(header: dict[str, Any], shard: dict[str, Any]) -> bool:
@@ -79,7 +90,8 @@ def _add_whole_momenta(rank_state: TpRankState, momentum: Any, held: dict[str, i
     if not held:
         return
     if momentum.shape != (sum(held.values()),):
-        raise not_understood(file, MOMENTUM, group, momentum.numel(), f"{sum(held.values())} (whole matrices)")
+        expected = f"{sum(held.values())} (whole matrices)"
+        raise CheckpointError(not_understood(file, MOMENTUM, group, momentum.numel(), expected))
     start = 0
     for name, size in held.items():
         rank_state.add_span((name, MOMENTUM), 0, momentum[start : start + size], file)
@@ -101,7 +113,8 @@ def read_zero3(models: Shards, shards: Shards) -> TpRankState:
                     f"{file}: group {group} has {len(master)} weights here, and {size} by the model file"
                 )
             state = checked_state(inner_state(shard)["state"].get(sub_group, {}), group, file)
-            flat = {MASTER: master} | flat_states(state, size, group, file)
+            owner = f"<partition of sub-group {sub_group} on DP rank {rank}>"
+            flat = {MASTER: master} | flat_states(rank_state, owner, state, size, group, file)
             offset = 0
             for name, shape in shapes.items():
                 rank_state.group_of[name], rank_state.shapes[name] = group, tuple(shape)

@@ -79,16 +79,18 @@ def _read_tp_rank(zero: int, models: Shards, files: Shards, strict: bool) -> TpR
     agreement.check_shard_counts(shards)
     if zero == 3:
         rank_state = read_zero3(models, shards)
-        if strict and not all(STAMP in shard for _, shard in shards):
+        # An optimizer that builds a preconditioner first, as SOAP does, counts one step fewer.
+        if strict and not rank_state.obstacles and not all(STAMP in shard for _, shard in shards):
             agreement.check_step_counts(model_file, model, rank_state)
         return rank_state
     rank_state = read_zero12(model, shards) if zero else read_zero0(model_file, model)
     if any(group.get("moe") for group in rank_state.groups):
         raise other_layout(model_file, "an expert-parallel")
-    if strict and zero:
+    # A schedule-free optimizer is saved in its evaluation mode, which moves the master weights alone.
+    if strict and zero and all(group.get("train_mode", True) for group in rank_state.groups):
         agreement.check_weights(model_file, model, rank_state)
     for name, weight in module_weights(model).items():
-        if name not in rank_state.group_of and weight.numel():
+        if name not in rank_state.group_of and weight.numel() and not rank_state.unnamed:
             rank_state.shapes[name] = tuple(weight.shape)
             rank_state.add_span((name, FROZEN), 0, flattened(weight), model_file)
     return rank_state
@@ -113,11 +115,27 @@ def _gather(checkpoint: Checkpoint, by_tp_rank: list[TpRankState]) -> None:
             checkpoint.runs[key] = functools.partial(by_tp_rank[0].run, key)
         else:
             checkpoint.runs[key] = functools.partial(_joined_run, key, by_tp_rank, shard_map)
+    _gather_the_rest(checkpoint, by_tp_rank)
+
+
+def _gather_the_rest(checkpoint: Checkpoint, by_tp_rank: list[TpRankState]) -> None:
+    """A single value is the parameter's if all ranks agree on it. Any other state stays with the tensor that has it."""
     across_tp = TpRankState([])
     for rank_state in by_tp_rank:
+        across_tp.obstacles |= rank_state.obstacles
         for key, (value, file) in rank_state.scalars.items():
             across_tp.add_scalar(key, value, file)
-    checkpoint.entries |= {key: _constant(value) for key, (value, _) in across_tp.scalars.items()}
+    obstacles, unnamed = across_tp.obstacles, next(filter(None, (own.unnamed for own in by_tp_rank)), None)
+    checkpoint.entries |= {
+        key: _constant(value) for key, (value, _) in across_tp.scalars.items() if key[1] not in obstacles
+    }
+    for tp_rank, rank_state in enumerate(by_tp_rank):
+        for (owner, state), value in rank_state.loose.items():
+            if state in obstacles or rank_state.unnamed:
+                checkpoint.other_states[owner if checkpoint.tp == 1 else f"{owner} on TP rank {tp_rank}", state] = value
+    checkpoint.numbers, checkpoint.is_unnamed = by_tp_rank[0].numbers, unnamed is not None
+    are_whole = checkpoint.tp == 1 and bool(checkpoint.numbers)
+    checkpoint.immovable = unnamed or (None if are_whole else next(iter(obstacles.values()), None))
 
 
 def _constant(value: Any) -> Callable[[], Scalar]:

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.errors import CheckpointError
-from harness.formats.files.stand_ins import holds_foreign
 from harness.formats.files.stored import AnyTensor, Read, joined, loaded, same_bytes
+from harness.formats.zero.states import ONLY_ELEMENTWISE, is_scalar, why_not_elementwise
 from harness.state.compare import same_bits
-from harness.state.names import OWN_STATES, Key
+from harness.state.names import Key
 from harness.state.values import plain
 
 PER_PARTITION = (
     "the optimizer keeps such a number for each rank's partition, as Lamb and Adafactor do, and no value of it is "
-    "right for another layout. Only optimizers that treat each element alone, and Muon, can change layout"
+    f"right for another layout. {ONLY_ELEMENTWISE}"
 )
 
 
@@ -36,6 +36,11 @@ class TpRankState:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     spans: dict[Key, list[Span]] = field(default_factory=dict)
     scalars: dict[Key, tuple[Any, Path]] = field(default_factory=dict)
+    # By the tensor that the optimizer stepped, all of its states that do not lie beside its elements.
+    loose: dict[Key, Any] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)  # by a state's name, why it cannot be cut up or joined
+    numbers: dict[str, int] = field(default_factory=dict)  # at ZeRO-0, each parameter's in the optimizer's state
+    unnamed: str | None = None  # why, at ZeRO-0, the states could not be given to the parameters
     _state_names: dict[str, tuple[set[str], Path]] = field(default_factory=dict)
 
     def add_span(self, key: Key, start: int, values: AnyTensor, file: Path) -> None:
@@ -45,15 +50,22 @@ class TpRankState:
         first, first_file = self.scalars.setdefault(key, (value, file))
         if first is value or _same_scalar(first, value):
             return
-        cause = "the shards are from different steps" if key[1] == "step" else PER_PARTITION
-        raise CheckpointError(
-            f"{file}: {key[1]!r} of {key[0]} is {plain(value)} here and {plain(first)} in {first_file.name}; {cause}"
-        )
+        message = f"{file}: {key[1]!r} of {key[0]} is {plain(value)} here and {plain(first)} in {first_file.name}"
+        if key[1] == "step":
+            raise CheckpointError(f"{message}; the shards are from different steps")
+        self.obstacles.setdefault(key[1], f"{message}; {PER_PARTITION}")
+
+    def add_loose(self, owner: str, state: dict[str, Any], shape: tuple[int, ...], group: int, file: Path) -> None:
+        """`state` has what is kept for a tensor of that shape, but for the states that lie beside its elements."""
+        for key, value in state.items():
+            self.loose[owner, key] = value
+            if not is_scalar(value) and key not in self.obstacles:
+                self.obstacles[key] = why_not_elementwise(file, key, group, value, shape)
 
     def add_state(
         self, name: str, state: dict[str, Any], flat: dict[str, AnyTensor], place: slice, start: int, file: Path
     ) -> None:
-        """Adds `place` of each `flat` state as the elements of `name` from `start`, and the rest of `state` whole."""
+        """Adds `place` of each `flat` state as the elements of `name` from `start`, and the single values whole."""
         first, first_file = self._state_names.setdefault(name, (set(state), file))
         if first != set(state):
             raise CheckpointError(
@@ -62,7 +74,7 @@ class TpRankState:
         for key, values in flat.items():
             self.add_span((name, key), start, values[place], file)
         for key, value in state.items():
-            if not isinstance(value, AnyTensor) or (value.ndim == 0 and key not in flat):
+            if key not in flat and is_scalar(value):
                 self.add_scalar((name, key), value, file)
 
     def flat(self, key: Key) -> torch.Tensor:
@@ -121,32 +133,3 @@ def _same_copy(first: AnyTensor, second: AnyTensor) -> bool:
         return same_bytes([first], [second])
     common = torch.promote_types(first.dtype, second.dtype)
     return same_bits(loaded(first).to(common), loaded(second).to(common))
-
-
-def checked_state(state: dict[Any, Any], group: int, file: Path) -> dict[str, Any]:
-    """An optimizer's state for one tensor, without the entries that are None."""
-    for key, value in state.items():
-        if not isinstance(key, str) or key in OWN_STATES or "/" in key or not key:
-            raise CheckpointError(
-                f"{file}: group {group} has a state named {key!r}, which cannot name a file of its own"
-            )
-        if not isinstance(value, AnyTensor | int | float | str | None):
-            kind = "an object of the user's" if holds_foreign(value) else f"a {type(value).__name__}"
-            raise CheckpointError(f"{file}: state {key!r} of group {group} is {kind}, whose layout is not understood")
-    return {key: value for key, value in state.items() if value is not None}
-
-
-def not_understood(file: Path, key: str, group: int, found: Any, expected: Any) -> CheckpointError:
-    return CheckpointError(
-        f"{file}: the layout of state {key!r} of group {group} is not understood: its size is {found}, where the "
-        f"weights' is {expected}. Only optimizers that treat each element alone, and Muon, can change layout"
-    )
-
-
-def flat_states(state: dict[str, Any], size: int, group: int, file: Path) -> dict[str, AnyTensor]:
-    """The states that lie element for element beside a flat partition of `size` elements."""
-    tensors = {key: value for key, value in state.items() if isinstance(value, AnyTensor) and value.ndim}
-    for key, value in tensors.items():
-        if value.shape != (size,):
-            raise not_understood(file, key, group, value.numel(), size)
-    return tensors
