@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from harness.scenario.models import Mlp, Tensors, Transformer
+from harness.scenario.models import Mlp, Tensors, Transformer, has_adapters
 from harness.scenario.problems import Problem
 from harness.scenario.schema import Scenario
 
@@ -20,5 +20,9 @@ def check_model(scenario: Scenario) -> None:
         keys = ("phases", index, "tp")
         if phase.tp > 1 and isinstance(model, Mlp | Tensors):
             raise Problem(keys, f"the {model.type} model does not split under TP; use 'model: {{type: transformer}}'")
+        if phase.tp > 1 and has_adapters(model):
+            raise Problem(
+                keys, "AutoTP replaces the layers that it splits and drops their adapters, so 'lora' needs tp 1"
+            )
         if isinstance(model, Transformer) and model.heads % phase.tp:
             raise Problem(keys, f"{model.heads} heads cannot be divided among {phase.tp} TP ranks")

@@ -43,22 +43,24 @@ class HuggingFaceModel:
         self._require_head()
         dropout.zero_named_rates(self.config)
         self.config.name_or_path = ""  # or PEFT asks the hub about it at every save
+        # Transformers would take this off the config as it builds the first model.
+        self.recomputes = vars(self.config).pop("gradient_checkpointing", False)
         if spec.task in ("seq2seq", "classification"):
             _name_missing_tokens(self.config.get_text_config())
 
-    def build_base(self) -> nn.Module:
+    def build(self) -> nn.Module:
         import transformers
 
         automatic = getattr(transformers, f"AutoModelFor{self.head.name}")
         model = automatic.from_config(self.config, dtype=torch.float32, attn_implementation="eager")
-        if model.is_gradient_checkpointing:  # the backward pass repeats a layer, and must repeat it as it ran
-            model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": _when_first_run_and_repeated})
-        return model
+        if self.recomputes and model.supports_gradient_checkpointing:  # a layer must be repeated as it first ran
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False, "context_fn": _when_first_run_and_repeated})
+        return model if self.spec.lora is None else self._with_adapters(model, self.spec.lora)
 
-    def with_adapters(self, base: nn.Module) -> nn.Module:
+    def _with_adapters(self, base: nn.Module, given: dict[str, Any]) -> nn.Module:
         import peft
 
-        given = self.spec.lora or {}
         known = [field.name for field in dataclasses.fields(peft.LoraConfig) if field.init]
         for key in given:
             if key not in known:

@@ -21,6 +21,7 @@ Batch = tuple[torch.Tensor, ...]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TEACHER_WIDTH = 16
+_ADAPTER_SHIFT = 0.02
 
 
 class Task:
@@ -38,14 +39,13 @@ class Task:
 
         Under adapters, those are what differs. A checkpoint need not hold their base, which a script loads anew.
         """
-        if self.hf and specs.has_adapters(self.spec):
-            self._seed(0)
-            base = self.hf.build_base()
+        has_base = specs.has_adapters(self.spec)
+        self._seed(0 if has_base else phase)
+        model = self._construct()
+        if has_base and phase:  # PEFT's initialisation may draw on the base and change it, so it too is repeated
             self._seed(phase)
-            model = self.hf.with_adapters(base)
-        else:
-            self._seed(phase)
-            model = self._construct()
+            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+                weight.data += _ADAPTER_SHIFT * torch.randn_like(weight)
         dropout.zero_rates(model)
         frozen = matching(self.spec.frozen, describe_parameters(model), ("model", "frozen"))
         for parameter in frozen:
@@ -88,7 +88,7 @@ class Task:
                 raise TypeError(f"{spec.build} returned {type(model).__name__}, not a torch.nn.Module")
             return model
         assert self.hf
-        return self.hf.build_base()
+        return self.hf.build()
 
     def _rows(self, step: int) -> Batch:
         spec, rows = self.spec, self.scenario.rows

@@ -18,11 +18,19 @@ MODELS = {
 
 
 def keys_for(model, **more):
-    phases = [{"zero": 2, "dp": 2, "steps": 1}, {"zero": 3, "dp": 1, "steps": 1}]
+    phases = [{"zero": 2, "dp": 2, "steps": 1}, {"zero": 3, "dp": 1, "steps": 1, "zero_init": True}]
     return {"model": model, "optimizer": {"type": "adamw", "lr": 1e-3}, "phases": phases, **more}
 
 
-@pytest.mark.parametrize(("task", "precision"), list(zip(MODELS, ["fp16", "bf16", "fp32", "bf16"], strict=True)))
+@pytest.mark.parametrize(
+    ("task", "precision"),
+    [
+        pytest.param("masked-lm", "bf16", marks=pytest.mark.nightly),
+        ("seq2seq", "fp16"),  # where ZeRO-3 alone keeps some of T5's weights in fp32
+        pytest.param("classification", "fp32", marks=pytest.mark.nightly),
+        ("image-classification", "bf16"),
+    ],
+)
 def test_each_task_passes_all_four_checks_with_sharp_bounds(session, task, precision):
     result = run(session, keys_for(MODELS[task], precision=precision))
     assert result.verdict == "passed", result.crash or result.failed_checks or result.reason
