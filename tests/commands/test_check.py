@@ -43,11 +43,32 @@ def test_muon_is_told_each_fix_that_it_needs(tmp_path):
     report = json.loads((tmp_path / "r.json").read_text())
     assert report["cure"] == ["muon-clip", "universal"]
     assert [result["verdict"] for result in report["results"]] == ["failed", "passed"]
-    clipping, cure, converting = done.stdout.partition("does not keep this run intact.\n")[2].splitlines()[:3]
+    clipping, cure, converting, second_cure = done.stdout.partition("keep this run intact.\n")[2].splitlines()[:4]
     assert "plain PyTorch" in clipping
     assert "cure: muon-clip" in cure
-    assert "KeyError" in converting
+    assert "KeyError: 'exp_avg' (in extract_zero_shards, deepspeed/checkpoint/ds_to_universal.py:" in converting
+    assert "cure: universal. DeepSpeed's converter knows only Adam's state" in second_cure
+    assert "frozen" not in second_cure
     assert [str(phase) for phase in load_file(tmp_path / "s.yaml")[0].scenario.phases][-1] == "ZeRO-3 DP1"
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("zero", "choices", "cause"),
+    [
+        ({}, {"target": {"zero": 3}}, "from ZeRO-2 does not load at ZeRO-3"),
+        ({}, {"model": {"type": "mlp", "frozen": "layers.1.*"}}, "does not carry the frozen weights"),
+        ({}, {"optimizer": ["NAdam"]}, "knows only Adam's state"),
+        ({"stage": 3}, {"optimizer": ["AdamW"]}, "shares one step count"),
+        ({"stage": 3}, {}, "gives every group the first one's options"),
+        ({"round_robin_gradients": True}, {"start": {"dp": 2}, "target": {"dp": 1}}, "scrambles the weights"),
+    ],
+)
+def test_a_fix_of_several_defects_names_the_one_that_the_run_met(session, tmp_path, zero, choices, cause):
+    (config := tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2} | zero}))
+    advice = advise(session, config, **{"start": {"dp": 1}, "model": "mlp"} | choices)
+    (cure,) = [line for line in wording.verdict_lines(advice) if "cure: universal" in line]
+    assert cause in cure, wording.verdict_lines(advice)
 
 
 def test_a_sound_config_passes_and_the_run_met_what_it_should(session):
@@ -123,7 +144,7 @@ def test_auto_warm_up_over_muon_and_adam(session, tmp_path, model):
 def test_a_config_with_a_checkpoint_writer_gets_no_verdict(tmp_path):
     config = {"gradient_clipping": 0, "zero_optimization": {"stage": 3}, "checkpoint": {"writer": {"type": "python"}}}
     (tmp_path / "ds.json").write_text(json.dumps(config))
-    done = check(tmp_path, "ds.json", "--from", "dp=1", "--to", "none", "--model", "mlp")
+    done = check(tmp_path, "ds.json", "--from", "dp=1", "--to", "none", "--model", "mlp", "--constant-rate")
     assert done.returncode == 3, done.stdout + done.stderr
     assert "No verdict on this config: the check left out checkpoint.writer" in done.stdout
 

@@ -1,6 +1,7 @@
 """What `roundtrip check` makes of a config, and that it owns up to every change."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,28 @@ def test_auto_over_different_rates_is_left_to_a_front_end(plan):
     scenario = plan({"optimizer": MUON, "scheduler": scheduler}).case.scenario
     assert scenario.frontend == "accelerate"
     assert scenario.scheduler.options == {"warmup_max_lr": "auto", "warmup_num_steps": 5}
+
+
+def test_without_a_scheduler_it_runs_trainers_or_says_that_it_ran_none(plan, monkeypatch):
+    config = {"gradient_clipping": 0}
+    assert plan(config).case.scenario.scheduler.type == "transformers:get_linear_schedule_with_warmup"
+    asked = plan(config, constant_rate=True)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    for made, why in ((asked, "--constant-rate"), (plan(config), "not installed")):
+        assert made.case.scenario.scheduler is None
+        assert why in made.notes.unchecked[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "is_prepared"),
+    [
+        ({"gradient_clipping": 0}, True),
+        ({"optimizer": {"type": "AdamW"}}, False),
+        ({"optimizer": {"type": "SGD"}}, False),
+    ],
+)
+def test_accelerate_prepares_the_scheduler_unless_the_config_names_the_optimizer(plan, config, is_prepared):
+    assert plan(config, frontend="accelerate").case.scenario.prepares_scheduler is is_prepared
 
 
 def test_no_clip_stays_no_clip_and_draws_no_warning(plan):

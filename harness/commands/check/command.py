@@ -72,6 +72,7 @@ def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
     type=click.Choice(["deepspeed", "accelerate", "trainer"], case_sensitive=False),
     help="What drives the engine.",
 )
+@click.option("--constant-rate", is_flag=True, help="If the config has no scheduler, run none in place of Trainer's.")
 @click.option("--scenario", "scenario_file", help="Also write the scenario, to edit and keep.", **options.OUTPUT_FILE)
 @click.option("--dry-run", is_flag=True, help="Print the scenario and its substitutions, and run nothing.")
 @options.device
@@ -79,7 +80,7 @@ def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
 def command(
     config: Path, scenario_file: Path | None, dry_run: bool, device: str, json_file: Path | None, **chosen: Any
 ) -> int:
-    """Say whether a run with this DeepSpeed config survives a resume.
+    """Say whether a run with this DeepSpeed or Accelerate config survives a resume.
 
     A small model trains with the config, restarts, and moves to another layout: first on stock DeepSpeed, then with
     the fixes. The exit status is 1 if stock DeepSpeed loses something, and 3 if the check had to leave out a setting
@@ -87,7 +88,7 @@ def command(
     """
     plan = plan_check(config, Choices(**chosen))
     for output in filter(None, (scenario_file, json_file)):
-        if output.exists() and output.samefile(config):
+        if output.exists() and any(map(output.samefile, (config, plan.case.document.path))):
             raise InputError(f"{output}: this would overwrite the config; name another file")
     if dry_run and json_file:
         raise click.UsageError("--dry-run has no result for --json")

@@ -37,6 +37,8 @@ class Draft:
         self.document = document
         self.rest: dict[str, Any] = copy.deepcopy(document.data)
         self.notes = Notes()
+        self.is_accelerates = False  # whether it was made of an Accelerate config
+        self.has_zero_init = False  # whether the script builds its model under zero.Init, at ZeRO-3
 
     def get(self, key: str, default: Any = None) -> Any:
         return setting(self.rest, key, default)

@@ -49,6 +49,9 @@ def phases(draft: Draft, start: SomeAxes, target: SomeAxes | None) -> list[dict[
         target = {"dp": first.dp + 1}
     if target:
         layouts.append(asdict(replace(first, **target)))
+    for layout in layouts:
+        if draft.has_zero_init and layout["zero"] == 3:
+            layout["zero_init"] = True
     return [layout | {"steps": steps} for layout, steps in zip(layouts, _STEPS, strict=False)]
 
 

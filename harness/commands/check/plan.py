@@ -1,4 +1,4 @@
-"""Builds a check's scenario from a DeepSpeed config. Nothing here runs it, or imports torch."""
+"""Builds a check's scenario from a DeepSpeed or an Accelerate config. Nothing here runs it, or imports torch."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from harness.commands.check import features, layouts, muon, numerics, optimizers
 from harness.commands.check.draft import Draft, Notes
 from harness.commands.check.layouts import SomeAxes
 from harness.commands.check.models import small_model
+from harness.commands.check.reading import read_config
 from harness.scenario.cases import Case, load_document
-from harness.scenario.config_file import read_json
 from harness.scenario.raw_config import merged
 from harness.scenario.source import Document, KeyPath
 
@@ -26,10 +26,12 @@ class Choices:
     optimizer: list[str] | None = None
     precision: str | None = None
     frontend: str | None = None
+    constant_rate: bool = False
 
 
 @dataclass
 class Plan:
+    config: Path  # the file that was given. The case has the DeepSpeed config, which that may name
     case: Case
     notes: Notes
 
@@ -41,23 +43,30 @@ class Plan:
 
 
 def plan_check(config: Path, choices: Choices) -> Plan:
-    draft = Draft(read_json(config))
+    draft = read_config(config)
+    frontend = choices.frontend or "deepspeed"
+    if draft.is_accelerates and not choices.frontend:
+        frontend = draft.substitute("frontend", None, "trainer", "for a loop of your own, give --frontend accelerate")
     features.check_sections(draft)
     phases = layouts.phases(draft, choices.start or {}, choices.target)
     model = small_model(choices.model, [phase["tp"] for phase in phases])
     if isinstance(choices.model, str):
         draft.substitute("model", None, f"a small {choices.model}", "--model sets it")
+    names_optimizer = draft.get("optimizer.type") is not None and not choices.optimizer
     groups = optimizers.groups(draft, choices.optimizer, model.matrices)
-    scheduler = schedules.scheduler(draft, groups, fills_auto=choices.frontend in ("accelerate", "trainer"))
+    scheduler = schedules.scheduler(draft, groups, fills_auto=frontend != "deepspeed")
+    has_own_scheduler = scheduler is not None
+    scheduler = scheduler or schedules.scripts_scheduler(draft, choices.constant_rate)
     numbers = numerics.precision(draft, choices.precision)
     numbers["clip"] = numerics.clip(draft, model.clip)
     numerics.shrink_buckets(draft, has_zero3=any(phase["zero"] == 3 for phase in phases))
     for_muon = muon.make_way(draft, groups, phases)
     features.leave_out_untried(draft, numbers["precision"], phases)
     features.review_rest(draft)
-    frontend = choices.frontend or "deepspeed"
     if scheduler and scheduler.get("warmup_max_lr") == "auto" and frontend == "deepspeed":
         frontend = draft.substitute("frontend", choices.frontend, "accelerate", 'it fills warmup_max_lr "auto"')
+    if scheduler and not has_own_scheduler and frontend == "accelerate":
+        schedules.pass_as_a_script_would(draft, names_optimizer, has_muon=bool(for_muon))
     data = {
         "name": config.stem,
         "description": f"What `roundtrip check` made of {config.name}.",
@@ -70,8 +79,8 @@ def plan_check(config: Path, choices: Choices) -> Plan:
         **numbers,
         **for_muon,
     }
-    (case,) = load_document(Document(config, data, _lines(draft, data)))
-    return Plan(replace(case, folder=Path.cwd()), draft.notes)
+    (case,) = load_document(Document(draft.document.path, data, _lines(draft, data)))
+    return Plan(config, replace(case, folder=Path.cwd()), draft.notes)
 
 
 def _lines(draft: Draft, data: dict[str, Any]) -> dict[KeyPath, int]:

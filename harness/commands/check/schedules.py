@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from typing import Any
 
 from harness.commands.check.draft import Draft
@@ -23,9 +24,6 @@ def scheduler(draft: Draft, groups: Groups, fills_auto: bool) -> dict[str, Any] 
     if given is None:
         if draft.take("scheduler"):
             raise draft.error("scheduler", "the key 'type' is required")
-        draft.notes.unchecked.append(
-            "a scheduler that your script passes: the config has none, so the rate was constant"
-        )
         return None
     if not (name := canonical(str(given), SCHEDULERS)):
         raise draft.error("scheduler.type", unknown("scheduler", given, SCHEDULERS))
@@ -50,6 +48,32 @@ def scheduler(draft: Draft, groups: Groups, fills_auto: bool) -> dict[str, Any] 
     if "warmup_max_lr" in SCHEDULERS[name]:
         _settle_peak(draft, name, options, [group.get("lr") for group in groups], fills_auto)
     return options | {"type": name}
+
+
+def scripts_scheduler(draft: Draft, constant_rate: bool) -> dict[str, Any] | None:
+    """For a config that has none. Trainer then makes this one, and so do most other scripts."""
+    if constant_rate or importlib.util.find_spec("transformers") is None:
+        why = "--constant-rate was given" if constant_rate else "Trainer's needs Transformers, which is not installed"
+        draft.notes.unchecked.append(f"a scheduler that your script passes: the rate was constant, since {why}")
+        return None
+    draft.substitute("scheduler", None, "a linear warm-up and decay", "as Trainer makes; --constant-rate leaves it out")
+    return {
+        "type": "transformers:get_linear_schedule_with_warmup",
+        "num_warmup_steps": _LONG_BY_DEFAULT["warmup_num_steps"],
+        "num_training_steps": _LENGTHS["total_num_steps"],
+    }
+
+
+def pass_as_a_script_would(draft: Draft, names_optimizer: bool, has_muon: bool) -> None:
+    """Accelerate steps a script's scheduler once for each process, unless the config has an optimizer section."""
+    if names_optimizer:
+        draft.rest.setdefault("optimizer", {})
+    elif draft.get("optimizer.params.torch_adam", True) and not has_muon:
+        draft.take("optimizer")  # it said only that the Adam is torch's, as a script's is
+    else:
+        draft.notes.unchecked.append(
+            "a scheduler that accelerator.prepare steps once for each process: beside this optimizer it stepped once"
+        )
 
 
 def _settle_peak(draft: Draft, name: str, options: dict[str, Any], rates: list[Any], fills_auto: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from harness.commands.check.draft import Notes
 from harness.commands.check.plan import Plan
 from harness.results import Report, Result
-from harness.runner.cures import find_cure, relevant_fixes
+from harness.runner.cures import find_cure, relevant_fixes, runs_without_each, symptom
 from harness.runner.session import Session
 from harness.runner.suite import Listener
 from harness.scenario.cases import scenario_data
@@ -53,7 +53,7 @@ class Advice:
         return replace(notes, unchecked=list(dict.fromkeys(unchecked)))
 
     def to_json(self) -> dict[str, Any]:
-        summary = {"config": str(self.plan.case.document.path), "cure": list(self.cures), **asdict(self.notes)}
+        summary = {"config": str(self.plan.config), "cure": list(self.cures), **asdict(self.notes)}
         return self.report.to_json() | summary | {"scenario": scenario_data(self.plan.case.scenario)}
 
 
@@ -102,8 +102,6 @@ def _try(plan: Plan, session: Session, listener: Listener) -> Advice:
     advice = Advice(plan, session.environment, stock, fixed)
     if stock.verdict == "failed" and fixed.verdict == "passed":
         stock.cure = find_cure(case.with_fixes([]).scenario, passes_with)
-        for fix in stock.cure:
-            others = set(stock.cure) - {fix}
-            lacking = [result for result in failures if fix not in result.fixes and others <= set(result.fixes)]
-            advice.cures[fix] = lacking[-1] if lacking else stock
+        advice.cures = runs_without_each(stock.cure, failures)
+        stock.cured = {fix: symptom(result) for fix, result in advice.cures.items()}
     return advice

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from harness.checks import KINDS
+from harness.commands.check.causes import cause_here
 from harness.commands.check.draft import Notes
 from harness.commands.check.trial import Advice
-from harness.fixes.registry import record
 from harness.report.text import printable
 from harness.results import Check, Result
 from harness.scenario.schema import Scenario
@@ -66,7 +67,7 @@ def _findings(advice: Advice) -> list[str]:
             lines += ["With all of them on:", *after]
         return lines
     for fix, result in advice.cures.items():
-        lines += [*_symptoms(result, scenario)[:1], f"    cure: {fix}. {record(fix).wrong}"]
+        lines += [*_symptoms(result, scenario)[:1], f"    cure: {fix}. {cause_here(fix, result, scenario)}".rstrip()]
     lines.append(f"It passes with harness.fixes.apply({json.dumps(list(advice.cures))}) before DeepSpeed starts.")
     if "universal" in advice.cures:
         lines.append("Convert with `roundtrip convert` in place of ds_to_universal.")
@@ -77,7 +78,7 @@ def _symptoms(result: Result, scenario: Scenario) -> list[str]:
     """The first failed check, which the later ones follow from, and the crash."""
     found = [_symptom(check, scenario) for check in result.failed_checks[:1]]
     if crash := result.crash:
-        message = " ".join(crash.message.split())[:300]
+        message = replace(crash, message=" ".join(crash.message.split())[:300]).cause
         doing = f" ({crash.stage})" if crash.stage else ""
         place = "" if crash.phase is None else f"at {scenario.phases[crash.phase]}, "
         found.append(f"{place}it {'hangs' if crash.kind == 'timeout' else 'stops'}{doing}: {message}")
