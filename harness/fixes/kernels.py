@@ -61,11 +61,6 @@ def resumed_scalar(optimizer: Any, group: dict[str, Any], key: str, value: Any, 
     return value.to(device, copy=True)
 
 
-def ignores_count(optimizer: Any) -> bool:
-    """DeepSpeed's Lion never reads its counts, and its fused kernel advances only that of a group's last tensor."""
-    return _descends_from(optimizer, "deepspeed.ops.lion")
-
-
 def is_users(optimizer: Any) -> bool:
     """Whether it may keep a state in a type of its own choosing."""
     return type(stepper(optimizer)).__module__.partition(".")[0] not in ("torch", "deepspeed", "apex")

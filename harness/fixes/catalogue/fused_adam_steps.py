@@ -1,7 +1,7 @@
 """fused-adam-steps: without ZeRO, each parameter's saved step count is the one that FusedAdam uses for it.
 
 FusedAdam advances only the count of a group's last parameter, and steps the whole group by that. The others stay 0,
-which is wrong for any other optimizer or layout that loads them.
+which is wrong for any other optimizer or layout that loads them. FusedLion does the same.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from harness.fixes.relevance import has_stage
 from harness.scenario.schema import Scenario
 from harness.scenario.vocabulary import ADAMS
 
-_FUSED_ADAM = "deepspeed.ops.adam.fused_adam:FusedAdam"
+_CLASSES = ("deepspeed.ops.adam.fused_adam:FusedAdam", "deepspeed.ops.lion.fused_lion:FusedLion")
 
 
 def _step(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any:
     loss = upstream(self, *arguments, **keywords)
     for group in self.param_groups:
         stepped = [weight for weight in group["params"] if weight.grad is not None]
-        if len(stepped) > 1 and coverage.covers("fused-adam-steps", coverage.unknown_class(self, _FUSED_ADAM)):
+        if len(stepped) > 1 and coverage.covers("fused-adam-steps", coverage.unknown_class(self, *_CLASSES)):
             for weight in stepped[:-1]:
                 self.state[weight]["step"] = self.state[stepped[-1]]["step"]
     return loss
@@ -29,13 +29,14 @@ def _step(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any
 
 def _can_matter(scenario: Scenario) -> bool:
     has_adam = any(group.type in ADAMS for group in scenario.optimizer)
-    return has_adam and scenario.kernels != "portable" and has_stage(scenario, 0)
+    is_fused = scenario.uses("Lion") or (has_adam and scenario.kernels != "portable")
+    return is_fused and has_stage(scenario, 0)
 
 
 FIX = Fix(
     name="fused-adam-steps",
-    wrong="At ZeRO-0, FusedAdam counts steps for the last parameter of each group only, and saves 0 for the others.",
-    remove_when="FusedAdam advances every parameter's count.",
+    wrong="At ZeRO-0, FusedAdam and FusedLion count steps for each group's last parameter, and save 0 for the others.",
+    remove_when="FusedAdam and FusedLion advance every parameter's count.",
     can_matter=_can_matter,
-    wraps=lambda: {f"{_FUSED_ADAM}.step": _step},
+    wraps=lambda: {f"{fused}.step": _step for fused in _CLASSES},
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from harness.errors import CheckpointError
-from harness.fixes import kernels, partitions
+from harness.fixes import partitions
 from harness.fixes.partitions import Master
 from harness.fixes.patching import warn
 from harness.fixes.universal import frozen_weights, whole_states
@@ -146,10 +146,6 @@ class Fit:
             )
         states = {key: self.checkpoint.scalar((first, key)) for key in self.states[first] if key not in OWN_STATES}
         for key, scalar in states.items():
-            if key == "step" and kernels.ignores_count(partitions.base_optimizer(self.engine.optimizer)):
-                counts = (self.checkpoint.read((self.names[p], key)) for p in master.parameters if self._has(p, key))
-                states[key] = Scalar(max(counts))
-                continue
             for other in others:
                 if plain(self.checkpoint.scalar((other, key))) != plain(scalar):
                     raise self._misfit(
@@ -177,9 +173,6 @@ class Fit:
         if is_quantised or not frozen_weights.is_plain(parameter) or not (are_numbers or dtype == parameter.dtype):
             return "may not encode its weights as the model does for"
         return None
-
-    def _has(self, parameter: Any, state: str) -> bool:
-        return (self.names[parameter], state) in self.checkpoint.entries
 
     def _is_frozen(self, parameter: Any) -> bool:
         return parameter not in self.trained and partitions.local_size(parameter) > 0
