@@ -10,7 +10,6 @@ from harness.scenario.schema import Scenario
 from harness.scenario.settings import setting
 from harness.state import names
 
-
 _NOT_ADAMS_STATE = re.compile("KeyError: 'exp_avg|0-dim tensor")
 
 
