@@ -65,8 +65,13 @@ def _errors(result: Result) -> Chart:
         caption = f"Past any bound at step {worst.step}."
     chart = _chart("Error against its bound", caption, steps, axis, {"engine": list(errors)})
     chart.bound = _y(axis, 1)
-    failed = {step for check in result.failed_checks if check.name == "reference" for step in check.failed_steps}
-    points = ((_x(steps, step.step), _y(axis, step.error_to_bound)) for step in steps if step.step in failed)
+    references = [check for check in result.failed_checks if check.name == "reference"]
+    failed = {(check.phase, number) for check in references for number in check.failed_steps}
+    points = (
+        (_x(steps, position), _y(axis, step.error_to_bound))
+        for position, step in enumerate(steps)
+        if (step.phase, step.step) in failed
+    )
     chart.alarms = "".join(dict.fromkeys(f"M{x} {y}h0" for x, y in points))
     return chart
 
@@ -88,7 +93,7 @@ def _pair(title: str, steps: list[Step], actual: Values, expected: Values) -> Ch
 
 
 def _chart(title: str, caption: str, steps: list[Step], axis: Axis, series: dict[str, Values]) -> Chart:
-    labelled = steps[:: math.ceil(len(steps) / _MOST_STEP_LABELS)]
+    labelled = list(enumerate(steps))[:: math.ceil(len(steps) / _MOST_STEP_LABELS)]
     labels = [short(tick) for tick in axis.ticks]
     if any(value is not None and value < axis.ticks[0] for values in series.values() for value in values):
         labels[0] = f"≤{labels[0]}"  # a logarithmic axis has no place for zero
@@ -96,12 +101,12 @@ def _chart(title: str, caption: str, steps: list[Step], axis: Axis, series: dict
         f"{title} (log)" if axis.is_log else title,
         caption,
         [(_y(axis, tick), label) for tick, label in zip(axis.ticks, labels, strict=True)],
-        [(_x(steps, step.step), step.step) for step in labelled],
-        [_x(steps, new.step - 0.5) for old, new in itertools.pairwise(steps) if old.phase != new.phase],
+        [(_x(steps, position), step.step) for position, step in labelled],
+        [_x(steps, at + 0.5) for at, (old, new) in enumerate(itertools.pairwise(steps)) if old.phase != new.phase],
     )
     for role, values in series.items():
         path = dots = ""
-        pairs = [(_x(steps, step.step), value) for step, value in zip(steps, values, strict=True)]
+        pairs = [(_x(steps, position), value) for position, value in enumerate(values)]
         for is_known, run in itertools.groupby(pairs, lambda pair: pair[1] is not None):
             known = [(x, value) for x, value in run if value is not None]
             points = list(dict.fromkeys(f"{x} {_y(axis, value)}" for x, value in known))
@@ -126,9 +131,9 @@ def _gaps(actual: Values, expected: Values) -> dict[int, float]:
     return gaps
 
 
-def _x(steps: list[Step], step: float) -> int:
-    first, last = steps[0].step - 0.5, steps[-1].step + 0.5
-    return round(LEFT + (RIGHT - LEFT) * (step - first) / (last - first))
+def _x(steps: list[Step], position: float) -> int:
+    """Not by the step's number, which a phase that resumes from an older save takes again."""
+    return round(LEFT + (RIGHT - LEFT) * (position + 0.5) / len(steps))
 
 
 def _y(axis: Axis, value: float) -> int:

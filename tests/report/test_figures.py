@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from harness.report import charts, grid, html, maps
-from harness.results import Difference, ElementMap, Report, Result, Step
+from harness.results import Check, Difference, ElementMap, Report, Result, Step
 from harness.scenario.layout import Layout
 
 
@@ -21,6 +21,17 @@ def result_with(*histories):
 
 def heights(line):
     return [int(y) for y in re.findall(r"\d+ (\d+)", line.path)]
+
+
+def test_steps_that_a_later_phase_takes_again_are_drawn_after_the_others():
+    taken = [(0, 1), (1, 2), (1, 3), (2, 2)]
+    steps = [Step(phase, number, 1.0, False, [0.1], [0.1], None, 1.0, 0.5) for phase, number in taken]
+    result = Result("case", "failed", steps=steps, checks=[Check("reference", 2, False, 1, False, failed_steps=[2])])
+    errors = charts.charts(result)[0][0]
+    places, labels = zip(*errors.x_ticks, strict=True)
+    assert labels == (1, 2, 3, 2)
+    assert charts.LEFT < places[0] < places[1] < places[2] < errors.resumes[1] < places[3] < charts.RIGHT
+    assert re.findall(r"M(\d+)", errors.alarms) == [str(places[3])]
 
 
 def test_rows_with_failures_come_first_and_namesakes_stay_apart():
