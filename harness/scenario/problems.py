@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from harness.scenario import models, schema
+from harness.scenario.loads import LoadOptions
 from harness.scenario.source import KeyPath
 from harness.scenario.vocabulary import brief, unknown
 
@@ -30,6 +31,8 @@ def first_problem(error: ValidationError) -> Problem:
     section = _SECTIONS.get(keys[0], schema.Scenario) if len(keys) > 1 else schema.Scenario
     if keys[:1] == ("model",) and len(keys) > 1:
         section, keys = models.MODELS[str(keys[1])], ("model", *keys[2:])  # pydantic inserts the model's type
+    if keys[:1] == ("phases",) and "load" in keys[:-1]:
+        section = LoadOptions
     if keys[:2] == ("model", "config"):
         keys = keys[:2]
     return Problem(keys, _cause(complaint, section))

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from harness.errors import InputError
 from harness.scenario import vocabulary
+from harness.scenario.expectation import Checks, Expectation
 from harness.scenario.layout import Layout
 from harness.scenario.loads import LoadOptions
 from harness.scenario.models import MODELS, Mlp, Model
@@ -29,20 +29,9 @@ from harness.scenario.values import (
     not_boolean,
     one_of,
 )
-from harness.scenario.vocabulary import brief, canonical, unknown
+from harness.scenario.vocabulary import canonical, unknown
 
 _DEFAULT_ROWS = 24
-
-
-def _version_range(value: Any) -> str:
-    if not isinstance(value, str):  # as a number, 0.20 has become 0.2
-        raise ValueError(f"expected a range of versions in quotes, such as '==0.20.*', not {brief(value)}")
-    spelled = f"=={value}" if value[:1].isdigit() else value
-    try:
-        SpecifierSet(spelled)
-    except InvalidSpecifier:
-        raise ValueError(f"expected a range of versions such as '>=0.19,<0.20.2', not {brief(value)}") from None
-    return spelled
 
 
 def parse_fixes(value: Any) -> list[str]:
@@ -80,8 +69,6 @@ def requested_fixes(names: str | Iterable[str]) -> list[str]:
 
 
 Fixes = Annotated[list[str], BeforeValidator(parse_fixes, json_schema_input_type=str | list[str])]
-CheckName = Annotated[str, one_of("check", *vocabulary.CHECKS)]
-Checks = Annotated[list[CheckName], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 
 
 class _WithOptions(BaseModel):
@@ -178,26 +165,6 @@ class Phase(Section):
 
     def __str__(self) -> str:
         return str(self.layout)
-
-
-class Expectation(Section):
-    """A known defect. Where it applies, the case must fail in this way and in no other."""
-
-    check: Checks = []
-    """The checks that must fail."""
-    state: str | None = None
-    """A state that must be among the differences."""
-    error: Annotated[Text, Field(min_length=1)] | None = None
-    """Text that the crash's message must contain."""
-    inside: Words = []
-    """A function that the crash must have come through, or that a rank must hang in; or several, of which one."""
-    versions: Annotated[str, BeforeValidator(_version_range)] | None = None
-    """The DeepSpeed releases that have the defect. On the others the case must pass."""
-    unless: Annotated[str, one_of("fix", *vocabulary.FIXES)] | None = None
-    """The fix that cures the defect. With it on, the case must pass."""
-    reason: Text = ""
-    link: str | None = None
-    """The upstream report."""
 
 
 class Scenario(Section):

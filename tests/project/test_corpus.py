@@ -55,7 +55,11 @@ def test_no_case_passes_with_a_note_that_undoes_its_point(session, name):
     # The skipped step is what these two are about.
     due = ["every step of phase 0 overflowed and was skipped"] if name in ("zero0-hysteresis", "muon-overflow") else []
     for result in map(session.run, cases):
-        left_out = [item for item in result.not_compared if not re.search("only a part of the save|scenario's `", item)]
+        left_out = [
+            item
+            for item in result.not_compared
+            if not re.search("only a part of the save|scenario's `|round_robin", item)
+        ]
         assert (result.verdict, result.warnings, left_out) == ("passed", due, [])
 
 

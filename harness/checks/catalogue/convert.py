@@ -5,11 +5,11 @@ from __future__ import annotations
 from harness.checks.evidence import Conversion
 from harness.checks.kind import CheckKind
 from harness.results import Comparison, Difference
-from harness.scenario.models import has_adapters
 from harness.state.names import FROZEN, WORKING
 
 
 def _compare(conversion: Conversion) -> Comparison:
+    from harness.scenario.models import has_adapters
     from harness.state.compare import compare_snapshots
     from harness.state.snapshot import Snapshot
 

@@ -8,7 +8,7 @@ from typing import Any
 from harness.checks.evidence import Answers, Load
 from harness.checks.kind import CheckKind, with_remark
 from harness.results import Comparison, Difference
-from harness.state.names import MASTER, Key
+from harness.state.names import FROZEN, MASTER, WORKING, Key
 
 
 def compare_load(load: Load) -> Comparison:
@@ -30,6 +30,8 @@ def _explained(found: Difference, due: dict[Key, Any], load: Load) -> Difference
     """Says so where the saved value was loaded, and another was due."""
     key, saved, loaded = (found.param, found.state), load.saved.values, load.loaded.values
     if key not in saved or key not in loaded or due.get(key) is saved[key] or not _agree(key, saved[key], loaded[key]):
+        return found
+    if key[1] in (WORKING, FROZEN):  # which every load takes
         return found
     if load.scenario.loads_everything(load.phase) or key in load.semantics.settings():
         return with_remark(found, "the saved setting won over the config's")

@@ -33,7 +33,13 @@ class Getters:
         sizes = {p: math.prod(shape) for p, (shape, _) in capture.placements.items() if p.requires_grad}
         asked = [parameter for parameter, size in sizes.items() if size]
         self.not_compared: list[str] = []
-        if sum(sizes.values()) > _ALL_UP_TO:
+        if getattr(capture.engine.optimizer, "round_robin_gradients", False) and capture.engine.dp_world_size > 1:
+            asked = []
+            self.not_compared.append(
+                "what DeepSpeed's safe_get_full_* functions give: under round_robin_gradients that is other "
+                "parameters' values, with or without a load"
+            )
+        elif sum(sizes.values()) > _ALL_UP_TO:
             small = [parameter for parameter in asked if sizes[parameter] <= _LARGEST_IN_SAMPLE]
             total, asked = len(asked), small[:: math.ceil(len(small) / _SAMPLE) or 1]
             self.not_compared.append(
@@ -55,7 +61,8 @@ class Getters:
 
     def _questions(self) -> list[_Question]:
         """The states that lie as the master weights do. The functions cannot address any other."""
-        engine, own = self.capture.engine, {}
+        engine = self.capture.engine
+        own: dict[_Question, None] = {}
         for master in internals.master_tensors(engine):
             states = [names.MASTER]
             for holder in internals.state_holders(engine):

@@ -28,7 +28,7 @@ def due_after_load(
         due = {key: value for key, value in due.items() if key[0] != names.LOSS_SCALER}
         due |= {key: value for key, value in loaded.values.items() if key[0] == names.LOSS_SCALER}
         changed = settings | first_scaler(scenario, index)
-    return due | {key: value for key, value in changed.items() if key in due}
+    return due | {key: value for key, value in changed.items() if key in due or key in loaded.values}
 
 
 def _is_loaded(key: Key, load: LoadOptions) -> bool:
