@@ -12,7 +12,7 @@ NEWEST_PYTHON ?= python3.11
 # An environment that is named here is used as it stands, and nothing is installed in it.
 OLDEST_ENV ?=
 NEWEST_ENV ?=
-PARTS ?= scenarios tests releases latest fuzz oldest newest
+PARTS ?= scenarios tests packages releases latest fuzz oldest newest
 
 BIN := .venv/bin
 READY := .venv/.ready
@@ -20,7 +20,7 @@ READY := .venv/.ready
 ON_CPU := CUDA_VISIBLE_DEVICES=
 PYTEST := $(ON_CPU) $(BIN)/pytest -n $(JOBS)
 
-.PHONY: smoke test lint nightly $(addprefix nightly-,scenarios tests releases latest fuzz oldest newest)
+.PHONY: smoke test lint nightly $(addprefix nightly-,scenarios tests packages releases latest fuzz oldest newest)
 
 smoke: $(READY)
 	$(BIN)/roundtrip run --device $(DEVICE) -j $(JOBS)
@@ -50,7 +50,14 @@ nightly-scenarios: $(READY)
 		--json "$(OUT)/scenarios.json" --html "$(OUT)/scenarios.html" --summary "$(SUMMARY)"
 
 nightly-tests: $(READY)
-	$(PYTEST) -m nightly tests --junitxml "$(OUT)/tests.xml"
+	$(PYTEST) -m nightly tests --ignore tests/packages --junitxml "$(OUT)/tests.xml"
+
+# These go in a folder of their own, since Transformers and PEFT change their ways if they find them.
+# torchao would compile its step in every process.
+nightly-packages: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/packages -r tests/packages/requirements.txt
+	PYTHONPATH="$(CURDIR)/.venv/packages" TORCH_COMPILE_DISABLE=1 $(PYTEST) -m nightly tests/packages \
+		--junitxml "$(OUT)/packages.xml"
 
 nightly-releases: $(READY)
 	$(BIN)/roundtrip versions scenarios/regressions --deepspeed $(RELEASES) --device cpu -j $(JOBS) \

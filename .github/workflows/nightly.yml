@@ -18,7 +18,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {name: cpu, python: "3.11", parts: scenarios tests releases latest fuzz}
+          - {name: cpu, python: "3.11", parts: scenarios tests packages releases latest fuzz}
           - {name: oldest, python: "3.10", parts: oldest}
           - {name: newest, python: "3.11", parts: newest}
     runs-on: ubuntu-24.04

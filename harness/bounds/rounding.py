@@ -19,6 +19,10 @@ GRADIENT_SCALINGS = 2
 # Independent roundings add in squares. These multiples of their root are allowed in a fitted factor and in a length.
 FITTED_FACTOR_MARGIN = 4
 CLIPPED_LENGTH_MARGIN = 3
+# A value on the edge between two quantised codes may get either.
+CODES = 1.0
+# A class's step in fp64 stands for its step in fp32 only if they agree to this share of the step.
+SAME_STEP = 0.25
 # An engine may hold the factor that it clips by in this type, whatever the gradients' is.
 CLIP_FACTOR_DTYPE = torch.bfloat16
 # Schedules are Python floats, which the reference computes by other formulas.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 
 from harness.catalogue import modules_in
-from harness.optimizers.family import Family
+from harness.optimizers.family import Family, StateKind
 
 USERS_OWN = "module:Class"
 
@@ -20,6 +20,8 @@ _BY_TYPE = {name: family for family in _FAMILIES for name in family.types}
 
 # The options that a scenario may give each type of optimizer.
 OPTIONS = {name: tuple(family.types[name].split()) for name, family in sorted(_BY_TYPE.items()) if name != USERS_OWN}
+# The states that are known to be the same for a parameter however it is split.
+COUNTS = {name for family in _FAMILIES for name, kind in family.states.items() if kind == StateKind.SCALAR}
 
 
 def family_of(optimizer_type: str) -> Family:

@@ -37,6 +37,9 @@ class Family:
     choices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of the options that are words
     is_users: bool = False  # if so it may write to its group, and keeps its counts in whatever type it likes
     needs_matrices: bool = False
+    # What follows if an engine hands it flat partitions, given the step. None if that changes nothing.
+    in_partitions: Callable[[GroupStep], str | None] = lambda step: None
+    unused: tuple[str, ...] = ()  # states that some kernels keep and no step reads. Only the exact checks compare them
     # For an optimizer that is never handed a gradient as such: what shows the one that went into its state.
     intake: Callable[[GroupStep, str, Any, float], Intake] | None = None
     # The states that may appear, as zeros, in a step that is then skipped.

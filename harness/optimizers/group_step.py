@@ -10,6 +10,7 @@ import torch
 
 from harness.bounds.prediction import Prediction
 from harness.results import Comparison, Difference
+from harness.state.forms import Form
 from harness.state.large import loaded
 from harness.state.names import GRADIENT, Key
 from harness.state.records import Moment
@@ -40,6 +41,7 @@ class GroupStep:
     scheduled: set[str]  # the options of which the scheduler has the last word
     build: Callable[[list[torch.Tensor]], Any]  # a new optimizer of this type for these weights
     before: dict[str, dict[str, Any]]  # by owner, unread
+    forms: dict[Key, Form]  # of the nested states before the step
     after: Moment
     exact_gradients: dict[str, torch.Tensor]
     dtype: torch.dtype  # of the gradients
@@ -53,6 +55,7 @@ class GroupStep:
     # For each weight that was due to change, whether it would have failed unchanged. Threads add to it.
     shown: set[bool] = field(default_factory=set)
     warning: str | None = None
+    is_partitions_step: bool = False  # whether it has been reported as one that the optimizer took on partitions
 
     def state_before(self, name: str) -> dict[str, Any]:
         return {state: loaded(value) for state, value in self.before[name].items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import enum
 import functools
 from collections.abc import Iterator
@@ -12,14 +11,12 @@ import torch
 
 from harness.bounds import rounding
 from harness.bounds.prediction import Prediction, compare_predictions
-from harness.errors import HarnessError
-from harness.optimizers import family_of
-from harness.optimizers.group_step import GroupStep, IncompleteState
-from harness.results import Comparison, Difference
+from harness.optimizers.class_run import run_class
+from harness.optimizers.group_step import GroupStep
+from harness.results import Comparison
 from harness.state.compare import same_bits
-from harness.state.names import MASTER, OWN_STATES, Key, group_name
+from harness.state.names import MASTER, Key
 from harness.state.snapshot import Snapshot
-from harness.state.values import plain
 
 
 class Effort(enum.IntEnum):
@@ -39,11 +36,16 @@ def check_together(step: GroupStep, names: list[str]) -> None:
     step.on_done(sum(states[name][MASTER].numel() for name in names))
 
 
+def check_each_alone(step: GroupStep) -> None:
+    for name in step.members:
+        check_together(step, [name])
+
+
 def is_torchs_own_step(
     step: GroupStep, states: dict[str, dict[str, Any]], gradients: dict[str, torch.Tensor], actual: Snapshot
 ) -> bool:
     """Whether `actual` is the step in fp32, bit for bit. That step is the first probe, so every bound takes it in."""
-    for key, value in _run(step, states, gradients, torch.float32, step.options).items():
+    for key, value in run_class(step, states, gradients, torch.float32, step.options).items():
         held = actual.values.get(key)
         if not (isinstance(value, torch.Tensor) and isinstance(held, torch.Tensor) and value.dtype == held.dtype):
             return False
@@ -55,7 +57,7 @@ def is_torchs_own_step(
 class TorchStep:
     """The master weight and every state of each parameter in `gradients`, and what the step writes to their group.
 
-    For a stretch of a parameter, `elements` is the size of the whole.
+    For a stretch of a parameter, `elements` is the size of the whole. `widest` is fp32 for a class that has no fp64.
     """
 
     def __init__(
@@ -64,10 +66,11 @@ class TorchStep:
         states: dict[str, dict[str, Any]],
         gradients: dict[str, torch.Tensor],
         elements: int | None = None,
+        widest: torch.dtype = torch.float64,
     ) -> None:
-        self.step, self.gradients = step, gradients
-        self._run = functools.partial(_run, step, states, gradients)
-        self.exact = self._run(torch.float64, step.options)
+        self.step, self.gradients, self.widest = step, gradients, widest
+        self._run = functools.partial(run_class, step, states, gradients)
+        self.exact = self._run(widest, step.options)
         self.bounds = {
             key: _Bound(value, states.get(key[0], {}).get(key[1]), elements)
             for key, value in self.exact.items()
@@ -81,7 +84,7 @@ class TorchStep:
                 for key, bound in self.bounds.items():
                     bound.widen(probe.pop(key, bound.exact), is_shift)
             predictions = {
-                key: self.bounds[key].prediction(key[1] == MASTER) if key in self.bounds else Prediction(value)
+                key: self.bounds[key].prediction(key[1] == MASTER) if key in self.bounds else _without_probes(value)
                 for key, value in self.exact.items()
             }
             comparison = compare_predictions(predictions, actual, describe and effort == max(Effort))
@@ -98,70 +101,20 @@ class TorchStep:
             yield self._run(torch.float32, options), False
         elif effort == Effort.COMPILED_KERNELS:
             # They hold the options in fp32, where 1 - 0.999 is off by one part in 100,000.
-            yield self._run(torch.float64, {name: _as_float32(value) for name, value in options.items()}), True
+            yield self._run(self.widest, {name: _as_float32(value) for name, value in options.items()}), True
             if "betas" in options:
                 # They hold beta ** step in fp32 too, and divide the step by the root of 1 minus that.
                 drift = rounding.unit(torch.float32) / (1 - max(options["betas"])) / 2
-                yield self._run(torch.float64, options | {"lr": options["lr"] * (1 + drift)}), False
+                yield self._run(self.widest, options | {"lr": options["lr"] * (1 + drift)}), False
         else:
             generator = torch.Generator().manual_seed(0)
             for _ in range(rounding.PROBES):
-                yield self._run(torch.float64, options, generator), False
+                yield self._run(self.widest, options, generator), False
 
 
-def _run(
-    step: GroupStep,
-    states: dict[str, dict[str, Any]],
-    gradients: dict[str, torch.Tensor],
-    dtype: torch.dtype,
-    options: dict[str, Any],
-    dither: torch.Generator | None = None,
-) -> dict[Key, Any]:
-    is_users = family_of(step.type).is_users
-
-    def given(value: Any, like: torch.Tensor) -> Any:
-        if not isinstance(value, torch.Tensor):
-            # Compiled kernels count in ints, torch's optimizers in tensors.
-            return torch.tensor(float(value)) if isinstance(value, int) and not is_users else value
-        if not value.is_floating_point() or value.ndim < like.ndim:
-            return value.clone()
-        if dither is None or (value.ndim == 0 and value == value.round()):  # a count has no rounding
-            return value.to(dtype, copy=True)
-        return rounding.dithered(value, torch.float32, dither)
-
-    weights = {name: states[name][MASTER].to(dtype, copy=True).requires_grad_() for name in gradients}
-    optimizer = step.build(list(weights.values()))
-    own_options = optimizer.param_groups[0]
-    own_options.update(copy.deepcopy(options))
-    own_options.update({name: False for name in ("fused", "capturable") if options.get(name)})
-    started_with = {name: plain(value) for name, value in own_options.items() if name != "params"}
-    for name, weight in weights.items():
-        gradient = gradients[name]
-        weight.grad = rounding.dithered(gradient, torch.float32, dither) if dither else gradient.to(dtype, copy=True)
-        if own := {key: given(value, weight) for key, value in states[name].items() if key not in OWN_STATES}:
-            optimizer.state[weight] = own
-    _step(step, optimizer, dtype)
-    after = {name: {MASTER: weight.detach(), **optimizer.state[weight]} for name, weight in weights.items()}
-    after[group_name(step.index)] = {
-        name: value if isinstance(value, torch.Tensor) else plain(value)
-        for name, value in own_options.items()
-        if name not in ("params", *step.scheduled) and (name not in started_with or plain(value) != started_with[name])
-    }
-    return {(name, key): value for name, own in after.items() for key, value in own.items() if value is not None}
-
-
-def _step(step: GroupStep, optimizer: Any, dtype: torch.dtype) -> None:
-    try:
-        optimizer.step()
-    except Exception as error:
-        key, states = str(error.args[0]) if isinstance(error, KeyError) else None, step.before
-        stepped = [name for name in step.members if states[name].keys() - OWN_STATES]
-        if key and (lacking := [name for name in stepped if key not in states[name]]):
-            raise IncompleteState([Difference(name, key, kind="missing") for name in lacking]) from error
-        raise HarnessError(
-            f"the reference has to step {step.type} on whole parameters, on a CPU and in {dtype}, and there "
-            f"it raises {type(error).__name__}: {error}"
-        ) from error
+def _without_probes(value: Any) -> Prediction:
+    is_codes = isinstance(value, torch.Tensor) and value.dtype in (torch.uint8, torch.int8) and value.ndim > 0
+    return Prediction(value, rounding.CODES if is_codes else None)
 
 
 class _Bound:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from harness.bounds import rounding
 from harness.bounds.arithmetic import Dithering, Fp32WhereNeeded
+from harness.crashes import cause_of
 from harness.errors import HarnessError
 from harness.state import allocator
 from harness.state.names import BUFFER, FROZEN, WORKING
@@ -78,10 +79,9 @@ class Models:
                 self._lacks_fp64 = True
                 return self.run(model, state, batches, clip, loss_scale=loss_scale, dither=dither, seed=seed)
             precision = "fp64" if model is self.exact else self.task.scenario.precision
-            cause = str(error).strip().partition("\n")[0]
             raise HarnessError(
                 f"the reference has to run this model in one process, on a CPU and in {precision}, and there it "
-                f"raises {type(error).__name__}: {cause}"
+                f"raises {cause_of(error)}"
             ) from error
         finally:
             self._empty(model)

@@ -18,6 +18,7 @@ from harness.reference.checked import CheckedStep, Sharpness
 from harness.reference.gradients import Gradients
 from harness.reference.intake import check_intake
 from harness.reference.model import Reference
+from harness.reference.partitions import check_update
 from harness.reference.semantics import Semantics
 from harness.results import Comparison, Difference, Step
 from harness.state import allocator, names
@@ -67,7 +68,7 @@ class ReferenceStep:
         steps = [] if skipped else self._group_steps(gradients, on_progress)
         intake = check_intake(gradients, self.after, steps, self.semantics.reports_gradient_norm)
         for step in steps:
-            family_of(step.type).check_update(step)
+            check_update(step, self.semantics.partitioning)
         updated = {key: None for step in steps for key in step.predicted}
         bookkeeping = {key: own for key, own in self._bookkeeping(skipped).items() if key not in updated}
         predicted = dict.fromkeys([*bookkeeping, *intake.predicted, *updated])
@@ -80,7 +81,7 @@ class ReferenceStep:
         for key, prediction in self._exact_predictions({name for step in steps for name in step.members}):
             values.add(compare_predictions({key: prediction}, self.after.state))
             predicted[key] = None
-        comparison = Comparison(differences=self._conflicts() + self._wrong_keys(predicted))
+        comparison = Comparison(differences=self._conflicts() + self._wrong_keys(predicted, steps))
         for part in (values, *(step.links for step in steps), intake.sums):
             comparison.add(part)
         sharpness = Sharpness(
@@ -114,6 +115,7 @@ class ReferenceStep:
                 scheduled=self.reference.schedule.scheduled(index, self.applied),
                 build=functools.partial(build_optimizer, self.scenario, group),
                 before=self.states,
+                forms=self.before.forms,
                 after=self.after,
                 exact_gradients=gradients.exact.gradients,
                 dtype=gradients.dtype,
@@ -155,12 +157,14 @@ class ReferenceStep:
         conflicts = [*self.after.state.conflicts, *self.after.gradients.conflicts]
         return [replace(found) for found in conflicts if found.state != names.BUFFER]
 
-    def _wrong_keys(self, predicted: dict[Key, None]) -> list[Difference]:
+    def _wrong_keys(self, predicted: dict[Key, None], steps: list[GroupStep]) -> list[Difference]:
         """The engine's groups hold more options than the scenario names, and its kernels fewer."""
+        unused = {(name, state) for step in steps for name in step.members for state in family_of(step.type).unused}
+        explained = {name for step in steps if step.is_partitions_step for name in step.members}
 
         def is_wrong(found: Difference) -> bool:
             if names.is_parameter(found.param):
-                return True
+                return (found.param, found.state) not in unused and found.param not in explained
             never_had = names.is_group(found.param) and (found.param, found.state) not in self.before.values
             return found.kind == "missing" and not never_had
 

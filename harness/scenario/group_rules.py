@@ -14,7 +14,7 @@ from harness.scenario.source import KeyPath
 from harness.scenario.vocabulary import brief, unknown
 
 _SWITCHES = {"amsgrad", "maximize", "nesterov", "centered", "foreach", "fused", "capturable", "differentiable"}
-_SWITCHES |= {"decoupled_weight_decay", "cycle_momentum", "three_phase", "lr_range_test_staircase"}
+_SWITCHES |= {"bias_correction", "decoupled_weight_decay", "cycle_momentum", "three_phase", "lr_range_test_staircase"}
 _PAIRS = ("betas", "etas", "step_sizes")
 
 

@@ -14,6 +14,7 @@ import torch
 from harness.results import Difference
 from harness.state.compare import compare_values, same_bits, unlocated
 from harness.state.digests import Digest, PartDigest, digest_of_part, joined
+from harness.state.forms import Form
 from harness.state.large import LargeTensor, TensorFile, digest_of, loaded
 from harness.state.names import BUFFER, GRADIENT, MASTER, OWN_STATES, Key, is_parameter
 from harness.state.snapshot import Region, Snapshot
@@ -25,6 +26,9 @@ class Piece(NamedTuple):
     value: Any  # with a `shape`, the region's elements, flat; else a whole value. Or its file, or its digest
     region: Region
     shape: tuple[int, ...] | None = None
+    # A whole value that an optimizer keeps for the rank's partition or shard, and so may differ from another rank's.
+    is_local: bool = False
+    form: Form | None = None
 
 
 def assemble(pieces: Iterable[Piece]) -> Snapshot:
@@ -37,6 +41,7 @@ def assemble(pieces: Iterable[Piece]) -> Snapshot:
         snapshot.values |= one.values
         snapshot.conflicts += one.conflicts
         snapshot.copies |= one.copies
+    snapshot.forms = {key: parts[0].form for key, parts in by_key.items() if parts[0].form}
     snapshot.conflicts += _absent_copies(snapshot)
     return snapshot
 
@@ -45,6 +50,9 @@ def _assemble_one(parts: list[Piece]) -> Snapshot:
     snapshot, key = Snapshot(), parts[0].key
     if key[1] == BUFFER:
         _add_buffer(parts, snapshot)
+        return snapshot
+    if all(part.is_local for part in parts):
+        _add_local(parts, snapshot)
         return snapshot
     digested = [part for part in parts if isinstance(part.value, PartDigest)]
     held = [part for part in parts if not isinstance(part.value, PartDigest)]
@@ -98,6 +106,17 @@ def _add_buffer(parts: list[Piece], snapshot: Snapshot) -> None:
         snapshot.copies[key] = copies
     elif isinstance(first, LargeTensor):
         snapshot.values[key] = replace(first, files=tuple(file for copy in copies.values() for file in copy.files))
+
+
+def _add_local(parts: list[Piece], snapshot: Snapshot) -> None:
+    """Another rank's value that is not the first one's is a state of its own."""
+    name, state = key = parts[0].key
+    for part in parts:
+        value = _lazily(loaded(part.value), [part], functools.partial(loaded, part.value))
+        if key not in snapshot.values:
+            snapshot.values[key] = value
+        elif compare_values(key, snapshot.values[key], value).differences:
+            snapshot.values[name, f"{state} on rank {part.region.rank}"] = value
 
 
 def _join(parts: list[Piece], conflicts: list[Difference] | None = None) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from harness.results import Difference
+from harness.state.forms import Form
 from harness.state.large import LargeTensor, loaded
 from harness.state.names import SCHEDULER, Key, group_name, is_parameter
 from harness.state.values import plain
@@ -67,6 +68,7 @@ class Snapshot:
     conflicts: list[Difference] = field(default_factory=list)  # copies that disagree, parts that no rank holds
     # Each rank's value of the buffers that differ between ranks, as BatchNorm's do by design. `values` has rank 0's.
     copies: dict[Key, dict[int, Any]] = field(default_factory=dict)
+    forms: dict[Key, Form] = field(default_factory=dict)  # of the nested states, each under its first part's key
 
     def __getitem__(self, key: Key) -> Any:
         return loaded(self.values[key])

@@ -32,6 +32,11 @@ def parts_of(name: str, value: Any, elsewhere: Container[int] = ()) -> Iterator[
     return _split(name, _ValueReader(lambda tensor: tensor, elsewhere).read(value))
 
 
+def wraps_tensors(value: Any) -> bool:
+    """Whether it only looks like a tensor and keeps its content in others, as torchao's 8-bit states do."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__")
+
+
 def leaves(value: Any) -> Iterator[Any]:
     """All that is no list or dict in a plain value."""
     if isinstance(value, list | dict):
@@ -82,6 +87,9 @@ class _ValueReader:
             self.enclosing.pop()
 
     def _content(self, value: Any) -> Any:
+        if wraps_tensors(value):  # named as the attributes that a pickle of it has
+            attributes = {name: getattr(value, name) for name in value.__tensor_flatten__()[0]} | vars(value)
+            return {"class": type(value).__qualname__} | {name: self.read(own) for name, own in attributes.items()}
         if isinstance(value, torch.Tensor):
             return self.read_tensor(value.detach())
         if isinstance(value, numpy.ndarray | numpy.generic):
@@ -98,9 +106,9 @@ class _ValueReader:
         content = self._builtin_content(value)
         if content is None:
             return self._pickled_content(value)
-        attributes = getattr(value, "__dict__", None)  # of a subclass
-        if attributes and attributes is not value:
-            return {"content": content, "attributes": self.read(attributes)}
+        of_subclass = getattr(value, "__dict__", None)
+        if of_subclass and of_subclass is not value:
+            return {"content": content, "attributes": self.read(of_subclass)}
         return content
 
     def _builtin_content(self, value: Any) -> Any:

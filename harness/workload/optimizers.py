@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,15 +15,32 @@ from harness.scenario.parameters import assign_groups, declared_parameters
 from harness.scenario.problems import Problem
 from harness.scenario.schema import Group, Scenario
 
+Classes = Mapping[str, Any] | None
+
 
 def has_class(group: Group) -> bool:
     """If not, the engine steps the group with code of its own."""
     return family_of(group.type).optimizer_class is not None
 
 
-def build_optimizer(scenario: Scenario, group: Group, parameters: list[Any]) -> Any:
+def build_optimizer(scenario: Scenario, group: Group, parameters: list[Any], classes: Classes = None) -> Any:
+    """`parameters` may be groups. `classes` are an engine's own, by type."""
     find_class: Any = family_of(group.type).optimizer_class
-    return find_class(group.type)(parameters, **declared_options(scenario, group))
+    kind, options = (classes or {}).get(group.type) or find_class(group.type), declared_options(scenario, group)
+    if family_of(group.type).is_users and options and _takes_only_groups(kind):
+        optimizer = kind(parameters if isinstance(parameters[0], dict) else [{"params": parameters, **options}])
+    else:
+        optimizer = kind(parameters, **options)
+    if callable(getattr(optimizer, "train", None)):  # a schedule-free optimizer takes no step before this
+        optimizer.train()
+        for weight in [weight for weight, state in optimizer.state.items() if not state]:
+            del optimizer.state[weight]  # it only looked, and an engine may yet replace the weights
+    return optimizer
+
+
+def _takes_only_groups(kind: Any) -> bool:
+    """As Keller Jordan's Muon with Adam beside it does."""
+    return list(inspect.signature(kind).parameters) == ["param_groups"]
 
 
 def declared_options(scenario: Scenario, group: Group) -> dict[str, Any]:
@@ -44,12 +62,12 @@ def full_options(scenario: Scenario, group: Group) -> dict[str, Any]:
     return {name: value for name, value in _stand_in(scenario, group).param_groups[0].items() if name != "params"}
 
 
-def _stand_in(scenario: Scenario, group: Group) -> Any:
+def _stand_in(scenario: Scenario, group: Group, classes: Classes = None) -> Any:
     """The group's optimizer on a parameter that is not the model's: a vector, or a matrix if it takes nothing else."""
-    build = functools.partial(build_optimizer, scenario, group)
+    build = functools.partial(build_optimizer, scenario, group, classes=classes)
     with contextlib.suppress(Exception):  # any other cause is met again below
-        return build([torch.zeros(1, requires_grad=True)])
-    optimizer = build([torch.zeros(1, 1, requires_grad=True)])
+        return build([torch.nn.Parameter(torch.zeros(1))])
+    optimizer = build([torch.nn.Parameter(torch.zeros(1, 1))])
     _require_whole_matrices(scenario, group)
     return optimizer
 
@@ -79,10 +97,12 @@ class MixedOptimizer(torch.optim.Optimizer):
     index of its optimizer.
     """
 
-    def __init__(self, groups: Iterable[dict[str, Any]], scenario: Scenario) -> None:
-        self.scenario = scenario
+    def __init__(self, groups: Iterable[dict[str, Any]], scenario: Scenario, classes: Classes = None) -> None:
+        self.scenario, self.classes = scenario, classes
         self.members = {
-            index: _stand_in(scenario, group) for index, group in enumerate(scenario.optimizer) if has_class(group)
+            index: _stand_in(scenario, group, classes)
+            for index, group in enumerate(scenario.optimizer)
+            if has_class(group)
         }
         super().__init__(groups, {})
 
@@ -91,7 +111,9 @@ class MixedOptimizer(torch.optim.Optimizer):
             member = self.members[group["member"]]
             # An optimizer may make its state only as it is built, as Adagrad does in torch 2.11.
             if new := [weight for weight in group["params"] if weight.grad is not None and not self.state.get(weight)]:
-                options = declared_options(self.scenario, self.scenario.optimizer[group["member"]])
-                self.state.update(type(member)(new, **options).state)
+                spec = self.scenario.optimizer[group["member"]]
+                twins = [torch.nn.Parameter(weight.detach()) for weight in new]  # some classes take nothing else
+                made = build_optimizer(self.scenario, spec, twins, self.classes).state
+                self.state.update({weight: made[twin] for weight, twin in zip(new, twins, strict=True) if twin in made})
             member.param_groups, member.state = [group], self.state
             member.step()

@@ -34,13 +34,13 @@ def nightly(folder, failing, **environment):
     return status, [shlex.split(line) for line in (folder / "calls").read_text().splitlines()]
 
 
-@pytest.mark.parametrize(("failing", "passed"), [("nothing", 7), ("run", 6), ("versions", 5), ("fuzz", 6), ("-n", 4)])
+@pytest.mark.parametrize(("failing", "passed"), [("nothing", 8), ("run", 7), ("versions", 6), ("fuzz", 7), ("-n", 4)])
 def test_every_part_runs_and_any_failure_fails_the_whole(tmp_path, failing, passed):
     status, calls = nightly(tmp_path, failing)
     summary = (tmp_path / "out" / "summary.md").read_text()
-    assert len(calls) == 7
-    assert (status == 0) == (passed == 7)
-    assert (summary.count("| passed |"), summary.count("| FAILED |")) == (passed, 7 - passed)
+    assert len(calls) == 8
+    assert (status == 0) == (passed == 8)
+    assert (summary.count("| passed |"), summary.count("| FAILED |")) == (passed, 8 - passed)
 
 
 def test_the_command_accepts_what_the_parts_pass_to_it(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ OTHER_KERNELS = ({"type": "adamw", "fused": True}, {"type": "nadam"})
 def semantics(steps_unused_parameters=False):
     return SimpleNamespace(
         steps_unused_parameters=steps_unused_parameters,
+        partitioning=None,
         reports_gradient_norm=False,
         next_values=lambda *_: {},
         loss_scale=lambda _: 1.0,

@@ -10,7 +10,10 @@ import torch
 from harness.engines.deepspeed import internals, saved_state
 from harness.engines.deepspeed.internals import MasterTensor, Slot
 from harness.errors import HarnessError
+from harness.optimizers import COUNTS
 from harness.state import names
+from harness.state.forms import form_of
+from harness.state.modules import module_values, persistent_buffers
 from harness.state.pieces import Piece, assemble
 from harness.state.snapshot import Region, Snapshot, scheduler_fields
 from harness.state.values import parts_of
@@ -43,8 +46,9 @@ class Capture:
             pieces += [self._piece(parameter, state, start, values) for start, values in stretches if len(values)]
         return pieces + _buffers(engine.module, self.rank)
 
-    def gradients(self, master: MasterTensor, scale: float) -> Iterator[Piece]:
-        gradient = master.tensor.grad
+    def gradients(self, master: MasterTensor, keywords: dict[str, Any]) -> Iterator[Piece]:
+        """As a call of the optimizer's `step` with these `keywords` receives them."""
+        gradient, scale = internals.gradient_and_scale(self.engine, master, keywords)
         for slot in master.slots:
             if gradient is None:
                 yield self._piece(slot.parameter, names.GRADIENT, slot.start, torch.zeros(slot.size))
@@ -53,31 +57,37 @@ class Capture:
                 yield piece if scale == 1 else piece._replace(value=piece.value * scale)
 
     def _optimizer_state(self, master: MasterTensor) -> Iterator[Piece]:
-        states = [
-            stepper.state[master.tensor]
-            for stepper in internals.state_holders(self.engine)
-            if master.tensor in stepper.state
-        ]
+        yield from self._pieces_of(master, names.MASTER, master.tensor.detach())
+        yield from self._pieces_of(master, names.GROUP, master.group)
         state = {
-            name: part
-            for own in states
-            for key, value in own.items()
+            key: value
+            for holder in internals.state_holders(self.engine)
+            for key, value in holder.state.get(master.tensor, {}).items()
             if value is not None
-            for name, part in parts_of(str(key), value, self._own_parts)
         }
-        if clash := next((key for key in state if key in (*names.OWN_STATES, names.GRADIENT)), None):
-            raise HarnessError(f"the optimizer has a state named {clash!r}, a name that the harness uses itself")
-        for key, value in {names.MASTER: master.tensor.detach(), names.GROUP: master.group, **state}.items():
-            is_tensor = isinstance(value, torch.Tensor)
-            sizes = [slot.parameter.numel() for slot in master.slots]
-            if key in master.whole_states and value.numel() == sum(sizes):
-                for slot, matrix in zip(master.slots, value.split(sizes), strict=False):
-                    yield self._piece(slot.parameter, key, 0, matrix)
-            elif is_tensor and value.shape == master.tensor.shape:
-                yield from (self._slot_piece(slot, key, value.detach().reshape(-1)) for slot in master.slots)
-            else:
-                # A count; or a tensor of another shape, which is then compared whole and cannot pass for a partition.
-                yield from (Piece((self.names[s.parameter], key), value, Region(self.rank)) for s in master.slots)
+        for key, value in state.items():
+            if key in (*names.OWN_STATES, names.GRADIENT):
+                raise HarnessError(f"the optimizer has a state named {key!r}, a name that the harness uses itself")
+            parts = dict(parts_of(str(key), value, self._own_parts))
+            form = form_of(key, value, parts)
+            for name, part in parts.items():
+                yield from (piece._replace(form=form) for piece in self._pieces_of(master, name, part))
+                form = None
+
+    def _pieces_of(self, master: MasterTensor, state: str, value: Any) -> Iterator[Piece]:
+        sizes = [slot.parameter.numel() for slot in master.slots]
+        if state in master.whole_states and value.numel() == sum(sizes):
+            for slot, matrix in zip(master.slots, value.split(sizes), strict=False):
+                yield self._piece(slot.parameter, state, 0, matrix)
+        elif isinstance(value, torch.Tensor) and value.shape == master.tensor.shape:
+            yield from (self._slot_piece(slot, state, value.detach().reshape(-1)) for slot in master.slots)
+        else:
+            # A count; or a tensor of another shape, which is then compared whole and cannot pass for a partition.
+            is_count = isinstance(value, int) or state in COUNTS
+            for slot in master.slots:
+                is_split = master.is_flat or self.placements[slot.parameter][1] is not None
+                key = self.names[slot.parameter], state
+                yield Piece(key, value, Region(self.rank), is_local=is_split and not is_count)
 
     def _slot_piece(self, slot: Slot, state: str, flat: torch.Tensor) -> Piece:
         return self._piece(slot.parameter, state, slot.start, flat[slot.offset : slot.offset + slot.size])
@@ -101,8 +111,8 @@ def model_as_built(model: torch.nn.Module, rank: int) -> list[Piece]:
 
 
 def _buffers(model: torch.nn.Module, rank: int) -> list[Piece]:
-    pieces = [Piece(key, value, Region(rank)) for key, value in saved_state.module_values(model).items()]
-    for name, buffer in internals.persistent_buffers(model).items():
+    pieces = [Piece(key, value, Region(rank)) for key, value in module_values(model).items()]
+    for name, buffer in persistent_buffers(model).items():
         region = Region(rank, 0, buffer.numel())
         pieces.append(Piece((name, names.BUFFER), buffer.detach().reshape(-1), region, tuple(buffer.shape)))
     return pieces

@@ -35,6 +35,7 @@ class MasterTensor(NamedTuple):
     group: int
     slots: list[Slot]
     whole_states: tuple[str, ...] = ()  # that hold all of each slot's parameter, and not only the slot
+    is_flat: bool = True  # or it is one parameter, in its own shape
 
 
 def inner_optimizer(engine: Any) -> Any:
@@ -90,11 +91,20 @@ def master_tensors(engine: Any) -> list[MasterTensor]:
         ]
     stepped = [group["params"] for group in inner_optimizer(engine).param_groups]
     return [
-        MasterTensor(master, group, [Slot(parameter, 0, 0, parameter.numel())])
+        MasterTensor(master, group, [Slot(parameter, 0, 0, parameter.numel())], is_flat=False)
         for group, pair in enumerate(zip(stepped, getattr(wrapper, "fp16_groups", stepped), strict=True))
         for master, parameter in zip(*pair, strict=True)
         if parameter.requires_grad and parameter.numel()
     ]
+
+
+def gradient_and_scale(engine: Any, master: MasterTensor, keywords: dict[str, Any]) -> tuple[Any, float]:
+    """Some wrappers leave unscaling and clipping to the kernel: ZeRO-3 to CPUAdam's, and ZeRO-0 to Lamb's."""
+    if keywords.get("grads") is None:
+        return master.tensor.grad, keywords.get("grad_scale") or 1.0
+    members = inner_optimizer(engine).param_groups[master.group]["params"]
+    gradients = dict(zip(members, keywords["grads"][master.group], strict=True))
+    return gradients[master.tensor].float(), 1 / float(keywords.get("scale", 1.0))
 
 
 def _flat_masters(masters: list[Any], partitions: list[Any], groups: list[Any], wrapper: Any) -> list[MasterTensor]:
@@ -191,17 +201,3 @@ def loss_scaler(engine: Any) -> dict[str, Any]:
     if scaler is wrapper:  # older releases have no object for it at ZeRO-0
         fields = {name: fields[name] for name in (*SCALER_FIELDS, *_SCALER_SETTINGS) if name in fields}
     return {_SCALER_SYNONYMS.get(name, name): value for name, value in fields.items()}
-
-
-def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """A buffer that has several names is listed under the first."""
-    transient = {
-        f"{prefix}.{name}".lstrip(".")
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        for name in module._non_persistent_buffers_set
-    }
-    first_names: dict[torch.Tensor, str] = {}
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        if name not in transient:
-            first_names.setdefault(buffer, name)
-    return {name: buffer for buffer, name in first_names.items()}

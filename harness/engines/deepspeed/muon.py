@@ -17,7 +17,7 @@ from harness.scenario.native_adam import ADAM_OPTIONS, has_native_adam
 from harness.scenario.schema import Phase, Scenario
 from harness.scenario.values import RawConfig
 from harness.state.records import Call
-from harness.workload.optimizers import MixedOptimizer
+from harness.workload.optimizers import Classes, MixedOptimizer
 from harness.workload.tasks import describe_parameters
 
 _FULL_CONFIG = Version("0.19.2")
@@ -68,7 +68,7 @@ def _matrices_that_deepspeed_picks(model: torch.nn.Module) -> set[Any]:
     }
 
 
-def client_optimizer(scenario: Scenario, groups: list[dict[str, Any]]) -> Any:
+def client_optimizer(scenario: Scenario, groups: list[dict[str, Any]], classes: Classes) -> Any:
     from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
 
     for group, spec in zip(groups, scenario.optimizer, strict=True):
@@ -77,7 +77,7 @@ def client_optimizer(scenario: Scenario, groups: list[dict[str, Any]]) -> Any:
             parameter.use_muon = spec.type == MUON
     if "adam_optimizer" not in inspect.signature(MuonWithAuxAdam).parameters:
         return MuonWithAuxAdam(_for_built_in_adamw(scenario, groups))
-    return MuonWithAuxAdam(groups, adam_optimizer=lambda others: MixedOptimizer(others, scenario))
+    return MuonWithAuxAdam(groups, adam_optimizer=lambda others: MixedOptimizer(others, scenario, classes))
 
 
 def _for_built_in_adamw(scenario: Scenario, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:

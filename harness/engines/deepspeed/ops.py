@@ -19,6 +19,7 @@ from typing import Any
 import filelock
 import torch
 
+from harness.engines.deepspeed import own_optimizers
 from harness.engines.deepspeed.platform import import_deepspeed
 from harness.scenario.native_adam import has_native_adam
 from harness.scenario.raw_config import phase_config
@@ -40,6 +41,7 @@ def needed_ops(scenario: Scenario) -> list[str]:
         torch_adam = setting(config, "optimizer.params.torch_adam", not uses_native_kernels(scenario))
         if has_native_adam(scenario) and not torch_adam:
             needed.add("CPUAdamBuilder" if offloads_optimizer(config) else "FusedAdamBuilder")
+        needed |= own_optimizers.needed_ops(scenario, index, uses_native_kernels(scenario))
     return sorted(needed)
 
 

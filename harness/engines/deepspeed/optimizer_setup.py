@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from harness.engines.deepspeed import muon
+from harness.engines.deepspeed import muon, own_optimizers
 from harness.scenario.native_adam import ADAM_OPTIONS, has_native_adam
 from harness.scenario.parameters import assign_groups
 from harness.scenario.raw_config import phase_config
@@ -15,7 +15,14 @@ from harness.scenario.schema import Scenario
 from harness.scenario.settings import offloads_optimizer
 from harness.scenario.values import RawConfig
 from harness.scenario.vocabulary import ADAMS
-from harness.workload.optimizers import MixedOptimizer, build_optimizer, declared_options, full_options, has_class
+from harness.workload.optimizers import (
+    Classes,
+    MixedOptimizer,
+    build_optimizer,
+    declared_options,
+    full_options,
+    has_class,
+)
 from harness.workload.tasks import describe_parameters
 
 
@@ -24,6 +31,7 @@ class OptimizerSetup:
     section: RawConfig | None = None  # of the config, with `parameters`
     parameters: list[Any] | None = None
     client: Any = None  # or an optimizer object
+    not_compared: list[str] = field(default_factory=list)
 
 
 def set_up_optimizer(scenario: Scenario, index: int, model: torch.nn.Module, native: bool) -> OptimizerSetup:
@@ -31,15 +39,17 @@ def set_up_optimizer(scenario: Scenario, index: int, model: torch.nn.Module, nat
         [model.get_parameter(name) for name in names] for names in assign_groups(scenario, describe_parameters(model))
     ]
     groups = [{"params": params, **options} for params, options in zip(members, _stated_options(scenario), strict=True)]
+    not_compared = own_optimizers.provide_kernels(scenario, index, native)
     section, is_flat = _section(scenario, index, model, groups, native)
     # Trainer passes one flat list of parameters to an optimizer from the config, and the schedule's peak as its rate.
     has_listed_peaks = scenario.scheduler and isinstance(scenario.scheduler.options.get("warmup_max_lr"), list)
     suits_trainer = is_flat and (muon.is_used(scenario) or not has_listed_peaks)
     # Accelerate takes a script's own scheduler only beside the script's own optimizer.
     if section is None or scenario.prepares_scheduler or (scenario.frontend == "trainer" and not suits_trainer):
-        return OptimizerSetup(client=_client_optimizer(scenario, groups))
+        client = _client_optimizer(scenario, groups, own_optimizers.classes(scenario, index))
+        return OptimizerSetup(client=client, not_compared=not_compared)
     flat = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return OptimizerSetup(section, flat if is_flat else groups)
+    return OptimizerSetup(section, flat if is_flat else groups, not_compared=not_compared)
 
 
 def _stated_options(scenario: Scenario) -> list[dict[str, Any]]:
@@ -65,16 +75,22 @@ def _section(
         return muon.config_section(scenario, model, groups, kernel)
     name, options = scenario.optimizer[0].type, {key: value for key, value in groups[0].items() if key != "params"}
     is_compiled = name == "Adagrad" and offloads_optimizer(phase_config(scenario, index))
-    if len(types) > 1 or not hasattr(torch.optim, name) or is_compiled:
+    if len(types) > 1 or not (hasattr(torch.optim, name) or name in own_optimizers.TYPES) or is_compiled:
         return None, False
     return {"type": name, "params": options | (kernel if name in ADAMS else {})}, len(groups) == 1
 
 
-def _client_optimizer(scenario: Scenario, groups: list[dict[str, Any]]) -> Any:
+def _client_optimizer(scenario: Scenario, groups: list[dict[str, Any]], classes: Classes) -> Any:
     if len({group.type for group in scenario.optimizer}) == 1 and has_class(scenario.optimizer[0]):
-        return build_optimizer(scenario, scenario.optimizer[0], groups)
+        given = groups[0]["params"] if len(groups) == 1 else groups  # not every class takes groups
+        optimizer = build_optimizer(scenario, scenario.optimizer[0], given, classes)
+        optimizer.defaults.setdefault("lr", optimizer.param_groups[0].get("lr"))  # Accelerate reads it
+        return optimizer
     for index, (group, spec) in enumerate(zip(groups, scenario.optimizer, strict=True)):
         group.update(full_options(scenario, spec), **({"member": index} if has_class(spec) else {}))
-    optimizer = muon.client_optimizer(scenario, groups) if muon.is_used(scenario) else MixedOptimizer(groups, scenario)
-    optimizer.defaults["lr"] = groups[0]["lr"]  # Accelerate reads it
+    if muon.is_used(scenario):
+        optimizer = muon.client_optimizer(scenario, groups, classes)
+    else:
+        optimizer = MixedOptimizer(groups, scenario, classes)
+    optimizer.defaults["lr"] = groups[0]["lr"]
     return optimizer

@@ -47,6 +47,7 @@ class DeepSpeedRank:
             self.model.to(self.device)  # first, since Adagrad makes its state beside the weights as it is built
         self.optimizer = set_up_optimizer(self.scenario, self.index, self.model, self.is_native)
         self.config = engine_config(self.scenario, self.index, self.elements, self.optimizer.section)
+        self.not_compared += self.optimizer.not_compared
 
     @property
     def has_torch_scheduler(self) -> bool:
@@ -144,12 +145,11 @@ class DeepSpeedRank:
         arguments: tuple[Any, ...],
         keywords: dict[str, Any],
     ) -> None:
-        scale = keywords.get("grad_scale") or 1.0  # ZeRO-3 leaves unscaling and clipping to CPUAdam's kernel
         with stage("capturing", "harness"):
             for group in optimizer.param_groups:
                 for tensor in group["params"]:
                     if tensor in masters:
-                        on_gradients(self.capture.gradients(masters[tensor], scale))
+                        on_gradients(self.capture.gradients(masters[tensor], keywords))
 
     def _watch_saves(self) -> None:
         """Another release of DeepSpeed may save something that capture has never heard of."""

@@ -11,10 +11,9 @@ if TYPE_CHECKING:
 
 
 def _check_update(step: GroupStep) -> None:
-    from harness.optimizers.torch_step import check_together
+    from harness.optimizers.torch_step import check_each_alone
 
-    for name in step.members:
-        check_together(step, [name])
+    check_each_alone(step)
 
 
 FAMILY = Family(
@@ -26,4 +25,5 @@ FAMILY = Family(
         "variance": StateKind.WHOLE,  # of a vector; the step's length depends on all of it
     },
     check_update=_check_update,
+    in_partitions=lambda step: "Adafactor is no longer factored",
 )

@@ -13,9 +13,15 @@ if TYPE_CHECKING:
 
 def _check_update(step: GroupStep) -> None:
     """It may couple its parameters or write to its group, so the group is stepped as a whole."""
-    from harness.optimizers.torch_step import check_together
+    from harness.optimizers.unknown_step import check_group
 
-    check_together(step, step.members)
+    check_group(step)
+
+
+def _in_partitions(step: GroupStep) -> str | None:
+    from harness.optimizers.flattening import what_flattening_changes
+
+    return what_flattening_changes(step)
 
 
 FAMILY = Family(
@@ -25,4 +31,5 @@ FAMILY = Family(
     optimizer_class=look_up,
     first_value=None,
     is_users=True,
+    in_partitions=_in_partitions,
 )
