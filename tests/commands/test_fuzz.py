@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from harness import strategies
 from harness.commands.fuzz import campaign
 from harness.commands.fuzz.examples import examples
 from harness.commands.fuzz.features import features
 from harness.commands.fuzz.shrinking import signatures
 from harness.scenario.cases import case_of, load_file
+from harness.strategies import whole
 
 CLIPPED_MUON = {
     "model": {"type": "tensors", "shapes": [[7], [5, 6], [3], [4, 4]], "tied": True, "frozen": ["tensors.2.weight"]},
@@ -95,7 +95,7 @@ def test_a_seed_repeats_and_its_scenarios_reach_every_feature():
 
 
 def test_front_ends_that_are_not_installed_are_not_drawn(monkeypatch):
-    monkeypatch.setattr(strategies, "_has_front_ends", lambda: False)
+    monkeypatch.setattr(whole, "is_installed", lambda *_: False)
     assert not any("frontend" in example for example in itertools.islice(examples(0, max_ranks=4), 80))
 
 

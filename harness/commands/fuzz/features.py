@@ -9,7 +9,7 @@ from dataclasses import fields
 from harness.optimizers.families.muon import MUON
 from harness.results import Result
 from harness.scenario.layout import Layout
-from harness.scenario.models import Transformer
+from harness.scenario.models import HuggingFace, Transformer, has_adapters
 from harness.scenario.parameters import assign_groups, declared_parameters
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
@@ -31,7 +31,12 @@ def features(scenario: Scenario) -> dict[str, bool]:
             f"{axis.name} changes": any(getattr(a, axis.name) != getattr(b, axis.name) for a, b in moves)
             for axis in fields(Layout)
         },
-        "native resume": any(phase.resume == "native" for phase in phases[1:]),
+        **{f"{way} resume": any(phase.resume == way for phase in phases[1:]) for way in ("native", "direct")},
+        "no optimizer states loaded": any(not phase.load.optimizer_states for phase in phases),
+        "no scheduler loaded": any(not phase.load.scheduler_states for phase in phases),
+        "only the model loaded": any(phase.load.module_only for phase in phases),
+        "an older save": any(phase.load.phase is not None for phase in phases),
+        "a phase's own clip": any(phase.clip is not None for phase in phases),
         "second resume": len(phases) > 2,
         "a save after more than 3 steps": any(phase.steps > 3 for phase in phases[:-1]),
         **{f"{kind} kernels": scenario.kernels == kind for kind in ("native", "portable")},
@@ -40,7 +45,10 @@ def features(scenario: Scenario) -> dict[str, bool]:
         "Trainer": scenario.frontend == "trainer",
         "several groups": len(scenario.optimizer) > 1,
         "several optimizers": len({group.type for group in scenario.optimizer}) > 1,
-        "Muon": scenario.uses(MUON),
+        **{name: scenario.uses(name) for name in (MUON, "Lion", "Lamb", "Adafactor")},
+        "a Transformers model": isinstance(model, HuggingFace),
+        "a task other than causal-lm": isinstance(model, HuggingFace) and model.task != "causal-lm",
+        "LoRA": has_adapters(model),
         "Muon under TP": scenario.uses(MUON) and any(phase.tp > 1 for phase in phases),
         "uneven TP shards": any(kv_heads and kv_heads > phase.tp and kv_heads % phase.tp for phase in phases),
         "empty TP shards": any(kv_heads and kv_heads < phase.tp for phase in phases),
@@ -53,6 +61,7 @@ def features(scenario: Scenario) -> dict[str, bool]:
         "fp32 accumulation": any(setting(config, "data_types.grad_accum_dtype") for config in configs),
         "clipping": scenario.clip > 0,
         "schedule": scenario.scheduler is not None,
+        "a schedule of Transformers'": scenario.scheduler is not None and scenario.scheduler.is_imported,
         "overflow": bool(scenario.overflow),
     }
 

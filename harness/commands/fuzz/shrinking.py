@@ -93,14 +93,16 @@ def _fewer_keys(example: Example) -> Iterator[Example]:
     if example.get("kernels") == "native":
         yield example | {"kernels": "portable"}  # without the key, it would depend on the device
     model = example["model"]
-    for keys in _all_then_each([key for key in ("tied", "buffers", "unused", "kv_heads") if key in model]):
+    for keys in _all_then_each([key for key in ("tied", "buffers", "unused", "kv_heads", "lora") if key in model]):
         yield example | {"model": _without(model, *keys)}
 
 
 def _fewer_phases(example: Example) -> Iterator[Example]:
     phases = example["phases"]
+    for keys in _all_then_each([key for key in ("load", "clip") if any(key in phase for phase in phases)]):
+        yield example | {"phases": [_without(phase, *keys) for phase in phases]}
     for rest in (phases[:-1], phases[1:]) if len(phases) > 1 else ():
-        yield example | {"phases": [_without(rest[0], "resume"), *rest[1:]]}
+        yield example | {"phases": [_without(rest[0], "resume", "load"), *rest[1:]]}
 
 
 def _plainer_phases(example: Example) -> Iterator[Example]:

@@ -1,0 +1,86 @@
+"""Whole scenarios, put together from the other parts."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from hypothesis import strategies as st
+
+from harness.scenario.settings import offloads_optimizer
+from harness.strategies.drawing import Draw, choice, has_compiler, is_installed, sometimes
+from harness.strategies.groups import MATRICES_ONLY, layouts
+from harness.strategies.hugging_face import draw_hf_layout
+from harness.strategies.phases import draw_phases, with_changes
+from harness.strategies.refusals import first_refusal
+from harness.strategies.schedules import draw_scheduler
+
+_KERNELS = choice(["portable", "native", "native"])
+_FRONTENDS = choice(["deepspeed"] * 12 + ["accelerate", "trainer"])
+
+
+@st.composite
+def whole_scenarios(draw: Draw, precision: str | None, max_ranks: int) -> dict[str, Any]:
+    precision = precision or draw(choice(["fp32", "bf16", "fp16"]))
+    tp = draw(choice([1] * 10 + [degree for degree in (2, 2, 3) if degree <= max_ranks]))
+    phases = draw_phases(draw, tp, max_ranks, precision)
+    is_hf = draw(sometimes(12)) and tp == 1 and is_installed("transformers")
+    scenario: dict[str, Any] = draw_hf_layout(draw) if is_hf else draw(layouts(phases[0]["dp"], tp))
+    scenario |= {"phases": phases, "precision": precision}
+    scenario |= {"clip": draw(choice([0.0, 0.05, 0.05, 1.0])), "seed": draw(st.integers(0, 999))}
+    scenario |= _other_optimizers(draw, scenario)
+    scenario["kernels"] = _kernels(draw, scenario)
+    # Neither front end splits a plain module under TP.
+    if (frontend := draw(_FRONTENDS)) != "deepspeed" and tp == 1 and is_installed("accelerate", "transformers"):
+        scenario["frontend"] = frontend
+    scenario["phases"] = with_changes(draw, scenario["phases"], scenario.get("frontend", "deepspeed"))
+    if refusal := first_refusal(scenario):
+        scenario["expect"] = refusal
+    if draw(sometimes(2)):
+        scenario["scheduler"] = draw_scheduler(draw, [group["lr"] for group in scenario["optimizer"]])
+    if precision == "fp16" and draw(sometimes(2)):
+        in_a_row = itertools.takewhile(lambda phase: "phase" not in phase.get("load", {}), scenario["phases"])
+        scenario["overflow"] = [draw(st.integers(1, sum(phase["steps"] for phase in in_a_row)))]
+        scenario["deepspeed"] = {
+            "fp16": {"hysteresis": draw(choice([1, 2])), "loss_scale_window": draw(choice([1000, 1]))}
+        }
+    return scenario
+
+
+def _other_optimizers(draw: Draw, scenario: dict[str, Any]) -> dict[str, Any]:
+    """Lion, or one that needs whole parameters and so ZeRO-0, in place of all but Muon."""
+    kind, phases = draw(choice([None] * 9 + ["lion", "lamb", "adafactor"])), scenario["phases"]
+    if kind == "lion":
+        if not has_compiler() and any(offloads_optimizer(phase.get("deepspeed", {})) for phase in phases):
+            return {}
+    elif kind is None or any(phase["tp"] > 1 for phase in phases) or [0] in scenario["model"].get("shapes", []):
+        return {}
+    else:
+        phases = [{key: value for key, value in phase.items() if key != "deepspeed"} | {"zero": 0} for phase in phases]
+
+    def replaced(group: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: group[key] for key in ("params", "lr", "weight_decay") if key in group}
+        return group if group["type"] in MATRICES_ONLY else kept | {"type": kind}
+
+    return {"optimizer": list(map(replaced, scenario["optimizer"])), "phases": phases}
+
+
+def _kernels(draw: Draw, scenario: dict[str, Any]) -> str:
+    """Where DeepSpeed's Adam can run, some phases may ask for torch's in its place."""
+    kernels = draw(_KERNELS)
+    others = {group["type"] for group in scenario["optimizer"]} - MATRICES_ONLY
+    if kernels == "portable" or others not in ({"adam"}, {"adamw"}):
+        return kernels
+    phases = scenario["phases"]
+    wants_torchs = [draw(sometimes(5)) for _ in phases]
+    if not has_compiler():
+        return "portable"
+    for index, phase in enumerate(phases):
+        if phase.get("resume") == "native":  # DeepSpeed's own checkpoint has the saving kernel's groups and layout
+            wants_torchs[index] = wants_torchs[index - 1]
+        # scenarios/nightly/tp-replicas-drift.yaml pins this defect. Whether it shows in a few steps is chance.
+        has_uneven_shards = phase["tp"] > 1 and scenario["model"]["kv_heads"] % phase["tp"]
+        if wants_torchs[index] or has_uneven_shards:
+            config = phase.get("deepspeed", {}) | {"optimizer": {"params": {"torch_adam": True}}}
+            phases[index] = phase | {"deepspeed": config}
+    return kernels
