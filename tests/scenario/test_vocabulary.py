@@ -1,11 +1,14 @@
 """What the loader knows without torch is what torch, DeepSpeed and the models really have."""
 
+import importlib
 import inspect
 from pathlib import Path
 
 import pytest
 import torch
 
+from harness.engines.deepspeed import own_optimizers
+from harness.optimizers import family_of
 from harness.optimizers.families.muon import MUON
 from harness.scenario import vocabulary
 from harness.scenario.cases import case_of
@@ -22,12 +25,22 @@ def parameters_of(cls, *left_out):
 def test_every_torch_optimizer_is_known():
     classes = [cls for cls in vars(torch.optim).values() if isinstance(cls, type)]
     real = {cls.__name__.lower() for cls in classes if issubclass(cls, torch.optim.Optimizer)} - {"optimizer"}
-    assert real == {name.lower() for name in (*vocabulary.OPTIMIZERS, *vocabulary.UNUSABLE_OPTIMIZERS)}
+    assert real | {name.lower() for name in own_optimizers.TYPES} == {
+        name.lower() for name in (*vocabulary.OPTIMIZERS, *vocabulary.UNUSABLE_OPTIMIZERS)
+    }
 
 
-@pytest.mark.parametrize("name", [name for name in vocabulary.OPTIMIZERS if name != MUON])
+@pytest.mark.parametrize("name", [name for name in vocabulary.OPTIMIZERS if name not in (MUON, *own_optimizers.TYPES)])
 def test_optimizer_options(name):
     assert set(vocabulary.OPTIMIZERS[name]) == set(parameters_of(getattr(torch.optim, name)))
+
+
+@pytest.mark.parametrize("name", own_optimizers.TYPES)
+def test_lion_and_lamb_have_deepspeeds_defaults(name):
+    real = getattr(importlib.import_module(f"deepspeed.ops.{name.lower()}"), f"Fused{name}")
+    defaults = family_of(name).optimizer_class(name)([torch.zeros(1)]).defaults
+    assert defaults == {option: inspect.signature(real).parameters[option].default for option in defaults}
+    assert set(vocabulary.OPTIMIZERS[name]) <= set(defaults)
 
 
 def test_muon_options():
