@@ -6,7 +6,6 @@ optimizer:
   - {type: adamw, lr: 1e-3}
 clip: 0.05
 precision: bf16
-getters: false # DeepSpeed's give other parameters' values under round robin, with or without a load
 phases: []
 matrix:
   phases:

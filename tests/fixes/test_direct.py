@@ -66,7 +66,7 @@ def loads_by_option(folder, stage, settings):
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
-@pytest.mark.parametrize("route", ["direct", "universal"])
+@pytest.mark.parametrize("route", ["direct", pytest.param("universal", marks=pytest.mark.nightly)])
 def test_what_was_asked_not_to_be_loaded_is_not(session, tmp_path, stage, route):
     half = {"bf16": {"enabled": True}}
     state = on_ranks(session, save, tmp_path, 3, ranks=2, **half)
@@ -134,11 +134,40 @@ def test_a_folder_without_a_save_is_still_a_fresh_start(session, tmp_path):
     assert on_ranks(session, load_nothing, tmp_path / "absent") == (None, None)
 
 
+@pytest.mark.nightly
 def test_one_tag_may_be_saved_again_at_each_layout(session, tmp_path):
     for steps, (stage, ranks) in enumerate([(2, 3), (3, 2), (0, 1), (1, 1)], start=1):
         state = on_ranks(session, save, tmp_path, stage, steps=steps, tag="last", ranks=ranks)
         if steps > 1:
             harness.assert_same_state(state, on_ranks(session, resume, tmp_path, 2, "last", ranks=2)[0])
+
+
+def save_over_a_conversion(folder):
+    save(folder, 0)
+    harness.convert(folder, folder / "converted")
+    state = save(folder, 0, steps=4, tag="converted")
+    harness.assert_same_state(state, resume(folder, 0)[0])
+
+
+def test_zero0_may_save_over_its_conversion_as_it_can_without_the_fix(session, tmp_path):
+    on_ranks(session, save_over_a_conversion, tmp_path, ranks=1)
+
+
+def split_by(dimension, folder):
+    splits = [{"patterns": [".*first.weight"], "partition_type": dimension}]
+    parallel = {"autotp_size": 2, "partition_config": {"use_default_specs": False, "layer_specs": splits}}
+    torch.manual_seed(len(dimension))
+    engine = build(3, nn.ModuleDict({"first": nn.Linear(4, 4, bias=False)}), tensor_parallel=parallel)
+    if folder.exists():
+        engine.load_checkpoint(folder)
+    else:
+        engine.save_checkpoint(folder)
+    return harness.snapshot(engine)["first.weight", "fp32"]
+
+
+@pytest.mark.nightly
+def test_tp_may_split_another_dimension(session, tmp_path):
+    assert torch.equal(*(on_ranks(session, split_by, dimension, tmp_path / "run") for dimension in ("column", "row")))
 
 
 def refusals(folder, stage=3, model=None, **keywords):
@@ -166,6 +195,7 @@ def test_a_damaged_shard_is_refused_by_every_rank(session, saved, tmp_path, dama
         assert refusal.startswith(str(file)) and message in refusal
 
 
+@pytest.mark.nightly
 def test_ranks_that_find_different_things_all_stop(session, saved, tmp_path):
     on_ranks(session, save, tmp_path / "other", steps=1, tag="global_step3", ranks=1)
     for other, message in [("other", "and rank 1 a native checkpoint of step 1"), ("absent", "no such folder")]:
@@ -245,7 +275,7 @@ def large_run(folder, stage):
     return from_every_rank(bytes_read() - before), weights(engine)
 
 
-@pytest.mark.parametrize(("source", "target"), [(0, 3), (3, 2)])
+@pytest.mark.parametrize(("source", "target"), [pytest.param(0, 3, marks=pytest.mark.nightly), (3, 2)])
 def test_each_rank_reads_its_own_share_once(session, tmp_path, source, target):
     expected = on_ranks(session, large_run, tmp_path / "run", source, ranks=1)
     counts, loaded = on_ranks(session, large_run, tmp_path / "run", target, ranks=3)

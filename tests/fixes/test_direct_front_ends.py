@@ -105,6 +105,6 @@ def by_accelerate(folder, stage, accumulate, steps_after_the_save):
 
 def test_accelerate_goes_on_with_its_generators_and_whole_steps(session, tmp_path):
     expected, (drawn, _) = on_ranks(session, by_accelerate, tmp_path, 2, 1, 1, preload=PRELOAD)
-    resumed, drawn_since = on_ranks(session, by_accelerate, tmp_path, 3, 1, 0, ranks=3, preload=PRELOAD)
+    resumed, drawn_since = on_ranks(session, by_accelerate, tmp_path, 3, 2, 0, ranks=3, preload=PRELOAD)
     assert (resumed - expected).abs().max() < 1e-5
     assert drawn_since == [drawn] * 3

@@ -26,6 +26,7 @@ import harness.fixes
 WIDTH, SAVED_AT, STEPS = 8, 3, 5
 RESUMES = ("native", "stock-converter", "our-converter")
 ON_ONE_RANK = "one-rank"  # from what the stock converter made of the run without the fixes
+DIRECTLY = "one-rank-directly"  # from the shards of that run
 
 
 @dataclass
@@ -140,6 +141,8 @@ def run_part(feature, part, folder):
         return before + [step(engine) for _ in range(SAVED_AT, STEPS)]
     if part == ON_ONE_RANK:
         folder, part = folder.parent / "none", "stock-converter"
+    elif part == DIRECTLY:
+        folder, part = folder.parent / "none", "native"
     elif part != "native" and dist.get_rank() == 0:
         convert = convert_with_stock if part == "stock-converter" else harness.convert
         convert(folder / "native", folder / part)
@@ -190,7 +193,7 @@ def run_side(session, feature, fixes, folder, plant=None, stock=None):
 
     run(["train", *RESUMES], ranks=2)
     if (stock or side).resumes("stock-converter") and not feature.needs_two_ranks:
-        run([ON_ONE_RANK], ranks=1)
+        run([ON_ONE_RANK, DIRECTLY] if stock and "universal" not in feature.left_by else [ON_ONE_RANK], ranks=1)
     return side
 
 
@@ -205,6 +208,9 @@ def harms(feature, stock, fixed):
     ]
     if ON_ONE_RANK in stock.steps and ON_ONE_RANK in fixed.crashes:
         found.append(f"the resume on one rank crashes: {fixed.crashes[ON_ONE_RANK]}")
+    converted = fixed.steps.get(ON_ONE_RANK)
+    if converted and (DIRECTLY in fixed.crashes or fixed.steps.get(DIRECTLY, converted) != converted):
+        found.append(f"the direct resume is not the converted one: {fixed.crashes.get(DIRECTLY, 'its steps differ')}")
     if not feature.changed_by:
         both = [part for part in ("train", ON_ONE_RANK) if part in stock.steps and part in fixed.steps]
         found += [f"{part} is not bit-identical" for part in both if stock.steps[part] != fixed.steps[part]]

@@ -10,6 +10,7 @@ from harness.errors import CheckpointError
 from harness.fixes import partitions
 from harness.fixes.direct.tags import newest_tag
 from harness.fixes.universal.origin import unknown_origin
+from harness.fixes.universal.pointers import first_model_file
 from harness.formats.contents import Checkpoint
 from harness.formats.files import pickles
 from harness.formats.folders import Listing, holds_checkpoint, list_files
@@ -49,7 +50,7 @@ def find_route(engine: Any, load_dir: Path, tag: str | None, keywords: dict[str,
         route.tag, route.remark = newest_tag(load_dir, route.load_universal)
     if route.tag is None or not holds_checkpoint(folder := load_dir / str(route.tag)):
         return Route(tag, route.load_universal)  # DeepSpeed says what is missing
-    if (folder / "zero").is_dir() and not any(folder.glob("*_optim_states.pt")):
+    if _is_a_conversion(folder) and (route.load_universal or not _is_zero0_to_zero0(engine, folder)):
         # With the setting on, the choice of loader is the universal fix's.
         route.is_ours = not route.load_universal and not unknown_origin(folder)
         route.load_universal = True
@@ -66,6 +67,15 @@ def find_route(engine: Any, load_dir: Path, tag: str | None, keywords: dict[str,
     batch = (setting(saved.header, f"ds_config.{name}") for name in _BATCH_SETTINGS)
     route.run = SavedRun(saved.dp * saved.tp, saved.dp, *batch)
     return route
+
+
+def _is_a_conversion(folder: Path) -> bool:
+    return (folder / "zero").is_dir() and not any(folder.glob("*_optim_states.pt"))
+
+
+def _is_zero0_to_zero0(engine: Any, folder: Path) -> bool:
+    """A conversion from ZeRO-0 is also DeepSpeed's own checkpoint, which a later save may have overwritten."""
+    return not engine.zero_optimization() and bool(setting(first_model_file(folder) or {}, "optimizer"))
 
 
 def _has_moved(engine: Any, saved: Checkpoint, listing: Listing, keywords: dict[str, Any]) -> bool:
@@ -98,12 +108,13 @@ def _has_moved_to_zero0(engine: Any, saved: Checkpoint, wants_states: bool) -> b
 
 def _is_rearranged(engine: Any, header: dict[str, Any], shard: dict[str, Any]) -> bool:
     """The same parameters on the same ranks, in other places: as with another `sub_group_size` or round robin."""
-    saved, live = (
-        [list(shapes) for shapes in own] for own in (header["param_shapes"], engine._get_zero_param_shapes())
-    )
+    live_shapes = engine._get_zero_param_shapes()
+    saved, live = ([list(shapes) for shapes in own] for own in (header["param_shapes"], live_shapes))
     if {name for names in saved for name in names} != {name for names in live for name in names}:
         return False  # another model, or the same one renamed, which DeepSpeed loads by position
     if saved != live:
+        return True
+    if engine.mp_world_size > 1 and header["param_shapes"] != live_shapes:  # TP splits another dimension now
         return True
     if engine.zero_optimization_stage() == 3:
         return False

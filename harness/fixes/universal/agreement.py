@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from harness.crashes import cause_of, place_of
 from harness.errors import CheckpointError
 
 Answer = TypeVar("Answer")
@@ -19,7 +20,10 @@ def failing_together() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _first_complaint(str(error) if isinstance(error, CheckpointError) else f"rank {dist.get_rank()}: {error!r}")
+        if isinstance(error, CheckpointError):
+            _first_complaint(str(error))
+        else:
+            _first_complaint(f"rank {dist.get_rank()}: {cause_of(error)} (in {place_of(error)})")
         raise
     if complaint := _first_complaint(None):
         raise CheckpointError(complaint)

@@ -12,7 +12,7 @@ from harness.fixes import partitions
 from harness.fixes.partitions import Master
 from harness.fixes.patching import warn
 from harness.fixes.universal import frozen_weights, whole_states
-from harness.fixes.universal.model_file import unpickled
+from harness.fixes.universal.model_file import persistent_buffers, unpickled
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.files import pickles
 from harness.formats.files.stored import loaded
@@ -78,16 +78,12 @@ class Fit:
 
     def check_rest_of_module(self, strict: bool, saved_module: dict[str, Any]) -> None:
         """DeepSpeed is strict about frozen weights and buffers in its own checkpoints, and not in universal ones."""
-        module, persistent = self.engine.module, set(self.engine._get_buffer_names())
-        absent = []
-        for name, buffer in module.named_buffers():
-            if (name, BUFFER) in self.checkpoint.entries:
-                if (shape := saved_module[saved_name(name)].shape) != buffer.shape:
-                    raise self._misfit(
-                        f"{name} has the shape {list(shape)} there, and {list(buffer.shape)} in the model"
-                    )
-            elif name in persistent:
+        buffers, absent = persistent_buffers(self.engine), []
+        for name, buffer in buffers.items():
+            if (name, BUFFER) not in self.checkpoint.entries:
                 absent.append(name)
+            elif (shape := saved_module[saved_name(name)].shape) != buffer.shape:
+                raise self._misfit(f"{name} has the shape {list(shape)} there, and {list(buffer.shape)} in the model")
         if not strict or self.checkpoint.kind != "native":
             if absent:
                 warn(self.fix, f"{self.checkpoint.folder} has no buffer {', '.join(absent)}, left as it was built")
@@ -95,7 +91,7 @@ class Fit:
         absent += [name for p, name in self.names.items() if self._is_frozen(p) and name not in self.states]
         if absent:
             raise self._misfit(f"it has nothing for {absent[0]}. {_NOT_STRICT}")
-        live = persistent | {name for name, _ in module.named_parameters(remove_duplicate=False)}
+        live = buffers.keys() | {name for name, _ in self.engine.module.named_parameters(remove_duplicate=False)}
         if extra := [name for name in self.states if name not in live]:
             raise self._misfit(f"it has {extra[0]}, which the model does not have. {_NOT_STRICT}")
 

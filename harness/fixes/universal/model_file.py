@@ -20,6 +20,12 @@ def unpickled(file: Path) -> Any:
     return torch.load(file, map_location="cpu", mmap=zipfile.is_zipfile(file), weights_only=False)
 
 
+def persistent_buffers(engine: Any) -> dict[str, torch.Tensor]:
+    """One that two modules share is under its first name."""
+    persistent = set(engine._get_buffer_names())
+    return {name: buffer for name, buffer in engine.module.named_buffers() if name in persistent}
+
+
 class ModelFile:
     def __init__(self, engine: Any, checkpoint: Checkpoint) -> None:
         self.engine, self.checkpoint = engine, checkpoint
@@ -36,7 +42,7 @@ class ModelFile:
         return self._small | {"module": self.module}
 
     def load_buffers(self) -> None:
-        for name, buffer in self.engine.module.named_buffers():
+        for name, buffer in persistent_buffers(self.engine).items():
             if (name, BUFFER) in self.checkpoint.entries:
                 buffer.copy_(self.module[saved_name(name)])
 

@@ -5,7 +5,7 @@ They can go only from an engine that steps each parameter whole, as ZeRO-0 does,
 
 from __future__ import annotations
 
-import copy
+import io
 from typing import Any
 
 import torch
@@ -79,9 +79,9 @@ class WholeStates:
     def __init__(self, engine: Any, checkpoint: Checkpoint, model_file: dict[str, Any], names: dict[Any, str]) -> None:
         self.base = partitions.base_optimizer(engine.optimizer)
         saved = zero0_state(model_file)
-        self.rest = copy.deepcopy({key: value for key, value in saved.items() if key not in ("state", "param_groups")})
+        self.rest = _copied({key: value for key, value in saved.items() if key not in ("state", "param_groups")})
         numbered = {number for group in saved["param_groups"] for number in group["params"]}
-        self.shared = copy.deepcopy({key: value for key, value in saved["state"].items() if key not in numbered})
+        self.shared = _copied({key: value for key, value in saved["state"].items() if key not in numbered})
         others: dict[Any, dict[str, Any]] = {}
         for master in partitions.masters(engine.optimizer):
             name = names.get(master.parameters[0], "")
@@ -89,7 +89,7 @@ class WholeStates:
             checked = checked_state(state, master.group, checkpoint.model_files[0])
             unset = {key: None for key, value in state.items() if value is None}
             others[master.tensor] = unset | {k: v for k, v in checked.items() if (name, k) in checkpoint.other_states}
-        self.others = dict(zip(others, copy.deepcopy(list(others.values())), strict=True))  # in one, as they may share
+        self.others = dict(zip(others, _copied(list(others.values())), strict=True))  # in one, as they may share
 
     def load(self) -> None:
         """Call it once the live states have the rest, and the groups their options."""
@@ -105,6 +105,14 @@ class WholeStates:
         for tensor, state in states.items():
             if state and tensor in base.state:
                 base.state[tensor] = _as_saved(base.state[tensor], state)
+
+
+def _copied(value: Any) -> Any:
+    """Off the mapped file. `deepcopy` fails on some subclasses of Tensor that can be pickled, such as torchao's."""
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
 
 
 def _as_saved(loaded: Any, saved: Any) -> Any:
