@@ -98,6 +98,23 @@ def test_the_small_model_has_a_whole_layer_in_one_partition(session, tmp_path):
     assert list(advice.cures) == ["muon-accumulation"], wording.verdict_lines(advice)
 
 
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("name", "stage", "runs", "said"),
+    [
+        ("Lion", 2, "FusedLion", "keeps this run's state"),
+        ("Lamb", 0, "FusedLamb", "keeps this run's state"),
+        ("Lamb", 1, "FusedLamb", "trust ratio is a partition's"),
+    ],
+)
+def test_deepspeeds_lion_and_lamb_really_run(session, tmp_path, name, stage, runs, said):
+    config = {"optimizer": {"type": name, "params": {"lr": 1e-3}}, "zero_optimization": {"stage": stage}}
+    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+    advice = advise(session, path, model="mlp", target={})
+    assert advice.stock.exercised["engines"][0]["optimizer"].endswith(runs)
+    assert said in "\n".join(wording.verdict_lines(advice))
+
+
 def test_a_config_that_deepspeed_refuses_has_no_cure(session, tmp_path):
     (config := tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2, "overlap_com": true}}')
     advice = advise(session, config, start={"dp": 1})

@@ -71,6 +71,8 @@ def test_nothing_is_written_to_the_users_storage_or_accounts(plan):
         ({"type": "Adam"}, {"type": "AdamW", "weight_decay": 0.0}),
         ({"type": "adam", "params": {"adam_w_mode": False}}, {"type": "Adam", "weight_decay": 0.0}),
         ({"type": "AdamW", "params": {"adam_w_mode": False, "torch_adam": True}}, {"type": "AdamW"}),
+        ({"type": "lion", "params": {"weight_decay": "auto"}}, {"type": "Lion", "weight_decay": 0.01}),
+        ({"type": "Lamb", "params": {"max_coeff": 0.3, "eps_inside_sqrt": False}}, {"type": "Lamb", "max_coeff": 0.3}),
         ({"type": "SGD", "params": {"lr": 0.5}}, {"type": "SGD", "lr": 0.5}),
     ],
 )
@@ -178,7 +180,7 @@ def test_traps(plan, config, warning):
     ("config", "error"),
     [
         ({"model_type": "llama"}, "2: .*not a DeepSpeed config"),
-        ({"optimizer": {"type": "Lamb"}}, "3: .*no reference for DeepSpeed's Lamb"),
+        ({"optimizer": {"type": "OneBitLamb"}}, "3: .*no reference for DeepSpeed's OneBitLamb"),
         ({"optimizer": {"type": "AdamV"}}, "3: .*did you mean 'Adam"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": "3e-4"}}}, "5: .*expected a number"),
         ({"scheduler": {"type": "WarmupLR", "params": {"warmup_steps": 9}}}, "5: .*did you mean 'warmup_num_steps'"),

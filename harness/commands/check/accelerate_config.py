@@ -116,7 +116,7 @@ def _switch(given: Draft, key: str, default: bool) -> bool:
 
 def _precision(given: Draft) -> str:
     """Accelerate reads every key of `deepspeed_config` as one of its own options, and so this one too."""
-    precision = "fp16" if given.take("fp16") else "no"  # as early releases wrote it
+    precision = "fp16" if given.take("fp16") else None  # as early releases wrote it
     for key in ("mixed_precision", f"{_SECTION}.mixed_precision"):
         if (value := given.take(key)) is not None:
             precision = "no" if value is False else _spelled(value)  # without quotes, YAML reads `no` as false
@@ -124,7 +124,7 @@ def _precision(given: Draft) -> str:
                 raise given.error(key, unknown("precision", value, _PRECISIONS))
             if precision == "fp8":
                 given.leave_out(key, "fp8 needs a GPU's own layers, so the run was in bf16", decides=True)
-    return precision
+    return precision or given.substitute("mixed_precision", None, "no", "if your script sets one, give --precision")
 
 
 def _from_named_file(given: Draft) -> Draft:

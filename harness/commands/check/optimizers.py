@@ -14,8 +14,13 @@ Groups = list[dict[str, Any]]
 _ADAM_OPTIONS = ("lr", "betas", "eps", "weight_decay")
 _AUTO = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01, "momentum": 0.9} | muon.AUTO
 _SUPPLIED = {muon.NAME: muon.USUAL_OPTIONS, "SGD": {"lr": 1e-2, "momentum": 0.9}}
-_KEEP_NO_STATE = ("bias_correction", "foreach", "set_grad_none", "maximize", *muon.UNTRIED_OPTIONS)
-_NO_REFERENCE = ("Lamb", "Lion", "OneBitAdam", "OneBitLamb", "ZeroOneAdam", "MuAdam", "MuAdamW", "MuSGD")
+_KEEP_NO_STATE = ("bias_correction", "foreach", "set_grad_none", "maximize", "eps_inside_sqrt", *muon.UNTRIED_OPTIONS)
+# Of DeepSpeed's own Lion and Lamb, the options that a scenario lacks, with their defaults.
+_UNTRIED = {
+    "Lion": {"set_grad_none": True, "fp32_optimizer_states": True},
+    "Lamb": {"eps_inside_sqrt": False, "amsgrad": False},
+}
+_NO_REFERENCE = ("OneBitAdam", "OneBitLamb", "ZeroOneAdam", "MuAdam", "MuAdamW", "MuSGD")
 
 
 def parse_optimizer(text: str) -> list[str]:
@@ -82,6 +87,8 @@ def _configured(draft: Draft, given: Any, matrices: str, torch_adam: bool) -> Gr
     for option in [option for option in options if options[option] == "auto" and option in _AUTO]:
         options[option] = draft.substitute(f"optimizer.params.{option}", "auto", _AUTO[option], "a usual value")
     if name not in (muon.NAME, *ADAMS):
+        defaults = _UNTRIED.get(name, {})
+        _leave_out(draft, name, {option: options.pop(option) for option in defaults if option in options}, defaults)
         return [options | {"type": name}]
     is_decoupled = options.pop("adam_w_mode", True) or name == "AdamW"
     if name == "Adam" and is_decoupled and options.get("weight_decay"):
@@ -93,12 +100,16 @@ def _configured(draft: Draft, given: Any, matrices: str, torch_adam: bool) -> Gr
     if name == muon.NAME:
         found, used = muon.groups(options, matrices, adam), [*used, *muon.CONFIG_OPTIONS]
     defaults = {"bias_correction": True, "fp32_optimizer_states": True, "amsgrad": False} | muon.UNTRIED_OPTIONS
+    _leave_out(draft, name, {option: value for option, value in options.items() if option not in used}, defaults)
+    return found
+
+
+def _leave_out(draft: Draft, name: str, options: dict[str, Any], defaults: dict[str, Any]) -> None:
     for option, value in options.items():
-        if option not in used and (option not in defaults or value != defaults[option]):
+        if option not in defaults or value != defaults[option]:
             draft.leave_out(
                 f"optimizer.params.{option}", f"{name} ran without it", decides=option not in _KEEP_NO_STATE
             )
-    return found
 
 
 def _pick(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
@@ -108,6 +119,8 @@ def _pick(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 def _choose_kernels(draft: Draft, found: Groups, torch_adam: bool, is_offloaded: bool, is_configured: bool) -> None:
     """DeepSpeed's Adam keeps its step count in another form than torch's, so the two meet different defects."""
     types = {group["type"] for group in found} - {muon.NAME}
+    if types == {"Lion"} and is_configured:  # ZeRO knows DeepSpeed's Lion, with offload too
+        return
     is_adam = len(types) == 1 and types <= set(ADAMS)
     if is_adam:
         draft.put("optimizer.params.torch_adam", torch_adam)

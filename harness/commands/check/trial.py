@@ -60,7 +60,7 @@ class Advice:
 def try_plan(
     plan: Plan, session: Session, listener: Listener, meanwhile: Callable[[Advice], None] | None = None
 ) -> Advice:
-    """If an op must be compiled first, `meanwhile` is given the advice on the portable kernels while that goes on."""
+    """If an Adam must be compiled first, `meanwhile` is given the advice on the portable kernels while that goes on."""
 
     def on_stage(stage: str) -> None:
         listener.stage(None, stage)
@@ -68,7 +68,7 @@ def try_plan(
     ops = session.inspect([plan.case], on_stage)
     with session.threads(1) as pool:
         compiling = pool.submit(session.compile, ops, on_stage)
-        if ops and meanwhile:
+        if meanwhile and ops and all("Adam" in op for op in ops):  # only Adam has a portable kernel to try
             meanwhile(_try(plan.on_portable_kernels(), session, listener))
             listener.stage(plan.case, "waiting for the compiler")
         compiling.result()
