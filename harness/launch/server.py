@@ -18,6 +18,7 @@ import time
 import traceback
 from typing import Any
 
+from harness.crashes import cause_of
 from harness.launch import leftovers
 from harness.launch.cpu_info_cache import remember_cpu_info
 from harness.launch.worker import send, work
@@ -52,7 +53,7 @@ class Server:
             self.is_warm = self._can_be_forked()
         except Exception as error:
             traceback.print_exc()
-            message = f"torch and DeepSpeed cannot be imported: {type(error).__name__}: {error}"
+            message = f"torch and DeepSpeed cannot be imported: {cause_of(error)}"
             return send(self.events, kind="broken", message=message[:1000])
         self.wakeups = os.pipe()
         os.set_blocking(self.wakeups[1], False)

@@ -122,6 +122,8 @@ class Session:
         if shortage := self.shortage(case):
             return replace(blank_result(case), verdict="error" if self.strict else "skipped", reason=shortage)
         started = time.monotonic()
+        if not self._frozen_groups.are_known(case):  # the fuzzer prepares only what needs another op
+            self.inspect([case], on_stage)
         remarks, case = self._frozen_groups.remarks(case), self._frozen_groups.leave_out(case)
         result = self._outlast_the_server(case, on_stage, is_trial=False)
         result.warnings += remarks

@@ -107,3 +107,7 @@ def assign_groups(scenario: Scenario, parameters: list[Parameter]) -> list[list[
             ("optimizer",), f"no group takes {left[0].name}; add a group without 'params', or list it in model.frozen"
         )
     return [members[index] for index in sorted(members)]
+
+
+def frozen_groups(scenario: Scenario, parameters: list[Parameter]) -> list[int]:
+    return [index for index, members in enumerate(assign_groups(scenario, parameters)) if not members]

@@ -14,7 +14,7 @@ from harness.lookup import look_up, search_beside
 from harness.reference.schedule import Schedule
 from harness.scenario.capacity import Machine, Size, declared_size, require_room
 from harness.scenario.models import Custom
-from harness.scenario.parameters import Parameter, assign_groups, declared_parameters
+from harness.scenario.parameters import Parameter, declared_parameters, frozen_groups
 from harness.scenario.problems import Problem
 from harness.scenario.schema import Scenario
 from harness.stages import stage
@@ -29,16 +29,15 @@ from harness.workload.tasks import Task, describe_parameters
 def inspect_all(scenarios: list[Scenario], folder: Path, machine: Machine) -> Inspection:
     """`scenarios` share one folder, and so may share the user's modules."""
     search_beside(folder)
-    problems, frozen_groups = {}, {}
+    problems, frozen = {}, {}
     for index, scenario in enumerate(scenarios):
         try:
             with stage("trying the scenario", "input"):
-                groups = assign_groups(scenario, _try(scenario, folder, machine))
-            frozen_groups[index] = [number for number, members in enumerate(groups) if not members]
+                frozen[index] = frozen_groups(scenario, _try(scenario, folder, machine))
         except Problem as problem:
             problems[index] = (problem.keys, problem.cause)
     ops = sorted({name for scenario in scenarios for name in missing_ops(scenario)})
-    return Inspection(describe(), problems, ops, frozen_groups)
+    return Inspection(describe(), problems, ops, frozen)
 
 
 def _try(scenario: Scenario, folder: Path, machine: Machine) -> list[Parameter]:

@@ -52,7 +52,7 @@ _SMOOTH: dict[Any, Callable[..., torch.Tensor]] = {
 class Smoothly(WithoutDropout):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _SMOOTH:
+        if func in _SMOOTH and args and args[0].is_floating_point():  # ReLU also clamps indices
             return _SMOOTH[func](*args, **kwargs)
         if func is functional.max_pool2d and kwargs.get("dilation", 1) == 1:
             return _average_pool(*args, **kwargs)

@@ -42,14 +42,14 @@ class Task:
         has_base = specs.has_adapters(self.spec)
         self._seed(0 if has_base else phase)
         model = self._construct()
-        if has_base and phase:  # PEFT's initialisation may draw on the base and change it, so it too is repeated
-            self._seed(phase)
-            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
-                weight.data += _ADAPTER_SHIFT * torch.randn_like(weight)
         dropout.zero_rates(model)
         frozen = matching(self.spec.frozen, describe_parameters(model), ("model", "frozen"))
         for parameter in frozen:
             model.get_parameter(parameter.name).requires_grad_(False)
+        if has_base and phase:  # PEFT's initialisation may draw on the base and change it, so it too is repeated
+            self._seed(phase)
+            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+                weight.data += _ADAPTER_SHIFT * torch.randn_like(weight)
         return model.train()
 
     def micro_batches(self, step: int, phase: schema.Phase) -> list[list[Batch]]:

@@ -24,11 +24,11 @@ def assert_passes(result):
 @pytest.mark.nightly  # it imports PEFT into the tests' own process
 @pytest.mark.parametrize("start", [True, "pissa_niter_1"])  # PiSSA takes a random part out of the base
 def test_the_base_is_the_same_in_every_phase_and_the_adapters_are_not(start):
-    model = hf("llama", lora={"r": 2, "init_lora_weights": start})
+    model = hf("llama", lora={"r": 2, "init_lora_weights": start}, frozen="*.q_proj.lora_A.*")
     task = Task(case_of(UNDER_TRAINER | {"model": model})[0].scenario, ROOT)
     first, second = (dict(task.build_model(phase).named_parameters()) for phase in (0, 1))
     differing = {name for name in first if not torch.equal(first[name], second[name])}
-    assert differing == {name for name in first if "lora_" in name} != set()
+    assert differing == {name for name in first if "lora_" in name and "q_proj.lora_A" not in name} != set()
 
 
 def test_trainer_leaves_the_base_out_and_that_is_neither_a_difference_nor_a_warning(session):
@@ -82,6 +82,13 @@ def test_a_frozen_group_is_left_out_with_its_peak_and_a_note(session):
     assert_passes(result)
     assert result.steps[-1].lr == [0.01, 0.02]
     assert any("group 0 has only frozen members" in note for note in result.warnings)
+
+
+@pytest.mark.nightly
+def test_a_frozen_group_is_found_in_a_case_that_was_not_prepared_itself(session):
+    session.prepare(case_of(UNDER_TRAINER))
+    (case,) = case_of(UNDER_TRAINER | {"optimizer": [ADAMW | {"params": "*.mlp.*"}, ADAMW]})
+    assert_passes(session.run(case))
 
 
 def test_a_group_that_others_have_emptied_is_still_a_mistake():
