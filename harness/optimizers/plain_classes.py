@@ -1,4 +1,4 @@
-"""Optimizers that torch lacks, in plain PyTorch and with DeepSpeed's defaults. No engine is given these."""
+"""Optimizers that torch lacks, in plain PyTorch and with the engine's defaults. No engine is given these."""
 
 from __future__ import annotations
 

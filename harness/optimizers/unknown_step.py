@@ -46,7 +46,7 @@ def check_group(step: GroupStep) -> None:
 
 @contextlib.contextmanager
 def group_of_one_rank() -> Iterator[None]:
-    """For a class that shares its work among the ranks, as Keller Jordan's Muon does."""
+    """For a class that shares its work among the ranks."""
     if torch.distributed.is_initialized():
         yield
         return

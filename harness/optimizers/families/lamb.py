@@ -1,4 +1,4 @@
-"""DeepSpeed's Lamb: Adam's direction, scaled for each parameter by a trust ratio."""
+"""Lamb: Adam's direction, scaled for each parameter by a trust ratio."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""DeepSpeed's Lion, which moves each weight by the rate, against the sign of a mix of its momentum and gradient."""
+"""Lion, which moves each weight by the rate, against the sign of a mix of its momentum and gradient."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _check_parameter(step: GroupStep, name: str) -> None:
     after = step.after.state.get((name, MASTER))
     if lr and getattr(after, "shape", None) == moved.shape and ((after - moved).abs()[mix == 0] > lr / 2).any():
         step.warning = (
-            f"group {step.index}: DeepSpeed's Lion moves a weight by the full rate even where its gradient and its "
+            f"group {step.index}: this Lion moves a weight by the full rate even where its gradient and its "
             "momentum are zero, as in the unused rows of an embedding"
         )
     step.on_done(gradient.numel())
