@@ -43,7 +43,10 @@ def words_of(command, folder):
 
 def copy_scripts(folder, run, edits=None):
     shutil.copytree(SCRIPTS, folder, dirs_exist_ok=True)
-    script = next(folder / word for word in RUNS[run]["command"].split() if word.endswith(".py"))
+    return edited(next(folder / word for word in RUNS[run]["command"].split() if word.endswith(".py")), edits)
+
+
+def edited(script, edits):
     text = script.read_text()
     for old, new in (edits or {}).items():
         assert text.count(old) == 1, f"{script.name} has {old!r} {text.count(old)} times"
@@ -57,6 +60,7 @@ def verify(folder, run="plain", edits=None, **options):
     copy_scripts(folder, run, edits)
     entry = RUNS[run]
     resume = entry.get("resume", f"{entry['command']} {entry.get('and_to_resume', '')}")
-    options = {"at": entry.get("at", 1), "resume": words_of(resume, folder), "work": folder / "work"} | options
+    own = {name: entry[name] for name in ("at", "fixes") if name in entry}
+    options = own | {"resume": words_of(resume, folder), "work": folder / "work"} | options
     (result,) = harness.verify(words_of(entry["command"], folder), **options).results
     return result

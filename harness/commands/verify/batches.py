@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
-from harness.commands.verify import generators
+from harness.commands.verify import cures, generators
 from harness.commands.verify.recording import Outcome, Parting, Recording, on_ranks
 from harness.results import Difference
 
@@ -36,6 +36,8 @@ def compare(first: Recording, resumed: Recording, position: int) -> Parting | No
             cause = "got its samples, but another input differs, such as noise or a state from the step before"
         if names := [name for name in generators.differing(due, got) if generators.is_used(first.ranks[rank], name)]:
             cause += f"; {generators.cause(first, resumed, rank, names[0], position)}"
+    if due.samples != got.samples and len(due.inputs) == len(got.inputs):
+        cause += cures.for_the_data_order(resumed)
     digests = [f"digest {' '.join(update.inputs)}" for update in (due, got)]
     difference = Difference(_BATCH, "inputs", expected=digests[0], actual=digests[1], ranks=ranks)
     return Parting(due.step, f"step {due.step}{on_ranks(ranks, len(pairs))} {cause}", [difference])
@@ -66,8 +68,7 @@ def compare_global(first: Recording, resumed: Recording, step: int, outcome: Out
         why_not = "no samples were seen"
     elif len(due) != len(got) and len(set(due)) != len(set(got)):  # TP ranks have the same samples
         if step == first.saved_step + 1 and _begins_again(set(history[1]), set(due), set(got)):
-            cause = f"step {step} got samples of step 1: the data order started again"
-            return Parting(step, cause, [_other_samples(due, got)])
+            return _other_samples(resumed, step, "got samples of step 1: the data order started again", due, got)
         why_not = f"it has {len(set(got))} samples, and had {len(set(due))}"
     elif not same and len(shapes) > 1:
         why_not = "its samples differ in shape, as when each batch is padded on its own"
@@ -77,7 +78,7 @@ def compare_global(first: Recording, resumed: Recording, step: int, outcome: Out
         cause = "got another global batch: the data order depends on the layout, or was not restored"
         if same:
             cause = _out_of_turn("global batch", same, step, first.saved_step)
-        return Parting(step, f"step {step} {cause}", [_other_samples(due, got)])
+        return _other_samples(resumed, step, cause, due, got)
     outcome.not_compared.append(f"the global batch: {why_not}")
     return None
 
@@ -89,9 +90,10 @@ def _begins_again(of_step_1: set[str], due: set[str], got: set[str]) -> bool:
     )
 
 
-def _other_samples(due: list[str], got: list[str]) -> Difference:
+def _other_samples(resumed: Recording, step: int, cause: str, due: list[str], got: list[str]) -> Parting:
     shared = f"{len(set(due) & set(got))} of them"
-    return Difference(_BATCH, "samples", expected=f"{len(set(due))} samples", actual=shared)
+    difference = Difference(_BATCH, "samples", expected=f"{len(set(due))} samples", actual=shared)
+    return Parting(step, f"step {step} {cause}{cures.for_the_data_order(resumed)}", [difference])
 
 
 def _samples_by_step(run: Recording) -> dict[int, list[str]]:

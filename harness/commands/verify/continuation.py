@@ -105,6 +105,8 @@ def _states(
     outcome.not_compared += comparison.not_compared
     if not comparison.differences:
         return None
+    if all(map(rates.is_of_the_schedule, comparison.differences)) and (parting := rates.first_parting(first, resumed)):
+        return parting
     step, found = first.ranks[0].compared[position].step, comparison.differences[0]
     cause = (
         f"{found.param} {found.state} differs, from the same state, inputs, rate and loss: {_HIDDEN}, or state was "

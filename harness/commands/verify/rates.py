@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from harness.commands.verify import cures
 from harness.commands.verify.recording import Outcome, Parting, Recording, on_ranks, shared_positions
 from harness.drivers.script.journal import Update
 from harness.results import Difference
@@ -11,6 +12,11 @@ from harness.state import names
 
 # A schedule that counts in other units, as 6 of 20 and 9 of 30, rounds otherwise in a double's last digits.
 _ROUNDING = 1e-12
+
+
+def is_of_the_schedule(difference: Difference) -> bool:
+    name, state = difference.param, difference.state
+    return name.startswith(names.SCHEDULER[:-1]) or (names.is_group(name) and state in ("lr", "initial_lr"))
 
 
 def first_parting(first: Recording, resumed: Recording) -> Parting | None:
@@ -76,7 +82,7 @@ def _cause(first: Recording, resumed: Recording, got: Update, values: str) -> st
     if ticks := list(ticking_otherwise(first, resumed).values()):
         cause = f"the rate is {values}: the scheduler ticks {_times(ticks[0][1])} a step, and did {_times(ticks[0][0])}"
         if ticks[0] == (len(first.ranks), len(resumed.ranks)):
-            cause += " at the save. A scheduler that is passed to accelerator.prepare ticks once for each process"
+            cause += f" at the save{cures.for_the_ticks(resumed)}"
         return cause
     steps = [update.step for update in first.ranks[0].updates if _are_equal(update.rates, got.rates)]
     known = {
@@ -84,6 +90,9 @@ def _cause(first: Recording, resumed: Recording, got: Update, values: str) -> st
         got.step - 1: "the schedule is a step behind, as when the save comes before scheduler.step()",
         got.step + 1: "the schedule is a step ahead",
     }
+    stays = {own.step for own in resumed.ranks[0].compared if _are_equal(own.rates, got.rates)}
+    if stays.issuperset(range(first.saved_step + 1, got.step + 2)) and got.step > first.saved_step + 1:
+        return f"the rate stays {values}: the scheduler was not restored, or no longer reaches the optimizer that steps"
     if step := next((step for step in known if step in steps), None):
         return f"the rate is that of step {step} ({values}): {known[step]}"
     return f"the rate is {values}: the schedule does not go on as it would have"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from harness.commands.verify import rates
 from harness.commands.verify.recording import Parting, Recording, on_ranks, side_model
 from harness.results import Difference
 from harness.state import names
@@ -38,7 +39,7 @@ def _kind(difference: Difference, first: Recording) -> str:
         return "optimizer"
     if name.startswith(names.LOSS_SCALER[:-1]):
         return "loss scaler"
-    if name.startswith(names.SCHEDULER[:-1]) or (names.is_group(name) and state in ("lr", "initial_lr")):
+    if rates.is_of_the_schedule(difference):
         return "schedule"
     return "options" if names.is_group(name) else "other"
 

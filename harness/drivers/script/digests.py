@@ -70,7 +70,8 @@ def of_cpu_generator() -> str:
 
 def of_state(pieces: Iterable[Piece]) -> Digests:
     digests: Digests = {}
-    for (name, state), value, _, _ in pieces:
+    for piece in pieces:
+        (name, state), value = piece.key, piece.value
         states = digests.setdefault(name, {})
         if state in states:
             raise HarnessError(f"two things in one process are both known as {name} {state}")

@@ -1,4 +1,4 @@
-"""Tells the watcher what the script does, by wrapping torch and DeepSpeed. Each wrapper passes its call on as it is."""
+"""Tells the watcher what the script does, by wrapping its packages. Each wrapper passes its call on as it is."""
 
 from __future__ import annotations
 
@@ -145,7 +145,16 @@ def _watch_reads(watcher: Watcher) -> None:
         sys.addaudithook(audit)
 
 
+def watch_accelerate(watcher: Watcher, accelerate: Any) -> None:
+    def state_was_loaded(_: Any) -> None:
+        watcher.has_called_load_state = True
+
+    watcher.apply_fixes("accelerate")
+    _after(accelerate.Accelerator, "load_state", state_was_loaded)
+
+
 def watch_deepspeed(watcher: Watcher, deepspeed: Any) -> None:
+    watcher.apply_fixes("deepspeed")
     engine_class = deepspeed.DeepSpeedEngine
     upstream_init, upstream_step = engine_class.__init__, engine_class._take_model_step
 

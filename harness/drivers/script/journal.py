@@ -63,6 +63,7 @@ class Start:
     has_read_the_save: bool
     set_generators: list[str]  # the states that the script has given torch's CPU generator
     have_weights_moved: bool = True  # since before step 1
+    has_called_load_state: bool = False  # Accelerate's
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Runs as each process of the script starts. It imports neither torch nor DeepSpeed, and waits for the script to."""
+"""Runs as each process of the script starts. It imports no training package, and waits for the script to."""
 
 from __future__ import annotations
 
@@ -27,12 +27,13 @@ def watch(folder: Path) -> None:
         with _reporting(folder):
             from harness.drivers.script import hooks
 
-            watchers[0].apply_fixes("deepspeed")
             hooks.watch_deepspeed(watchers[0], deepspeed)
 
-    def accelerate_imported(_: Any) -> None:
+    def accelerate_imported(accelerate: Any) -> None:
         with _reporting(folder):
-            watchers[0].apply_fixes("accelerate")
+            from harness.drivers.script import hooks
+
+            hooks.watch_accelerate(watchers[0], accelerate)
 
     # All now: a hook for a package whose import has begun would be called at once, before the package is whole.
     wrapt.register_post_import_hook(torch_imported, "torch")

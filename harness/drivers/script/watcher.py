@@ -55,7 +55,7 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
 class Watcher:
     def __init__(self, folder: Path) -> None:
         self.folder, self.plan, self.census = folder, journal.Plan.read(folder), Census()
-        self.is_in_backward = False
+        self.is_in_backward = self.has_called_load_state = False
         self._lookout = saves.Lookout(Path(self.plan.out), folder)
         self._is_resumed = self.plan.saved_step is not None
         self._step = self.plan.saved_step or 0  # of the latest update
@@ -109,7 +109,8 @@ class Watcher:
 
     @_guarded
     def forward_begins(self, module: torch.nn.Module, arguments: Any) -> Forward | None:
-        if self.is_in_backward or self._stacks is None:  # a recomputation; a process with no optimizer
+        is_a_trainer = self._stacks is not None and torch.utils.data.get_worker_info() is None
+        if self.is_in_backward or not is_a_trainer:  # in a backward pass, it is a recomputation
             return None
         forward = Forward.of(module, arguments)
         if forward and self._may_start() and not self._passes.reached:
@@ -237,6 +238,7 @@ class Watcher:
             has_read_the_save=self._has_read_the_save,
             set_generators=self._set_generators,
             have_weights_moved=self._is_resumed or digests.of_weights(state) != self._first_weights,
+            has_called_load_state=self.has_called_load_state,
         )
         self._write(start)
 

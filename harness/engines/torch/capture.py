@@ -14,7 +14,7 @@ from harness.state.modules import module_values, persistent_buffers
 from harness.state.names import Key
 from harness.state.pieces import Piece
 from harness.state.snapshot import Region, group_options
-from harness.state.values import Unreadable, parts_of
+from harness.state.values import Unreadable, parts_of, wraps_tensors
 
 # It counts the calls in this process, and a scheduler that is rebuilt at the right `last_epoch` has made one.
 _CALLS_OF_A_SCHEDULER = "_step_count"
@@ -59,17 +59,22 @@ class TorchCapture:
         group_of = {parameter: index for index, group in enumerate(self.groups) for parameter in group["params"]}
         for parameter, name in self.names.items():
             if parameter in group_of:
-                pieces.append(self._piece((name, names.MASTER), parameter))
+                pieces += self._weight(name, names.MASTER, parameter)
                 pieces.append(self._piece((name, names.GROUP), group_of[parameter]))
             else:
-                pieces.append(self._piece((name, names.FROZEN), parameter))
+                pieces += self._weight(name, names.FROZEN, parameter)
         pieces += self._optimizer_states()
         for prefix, model in self.models.items():
             for name, buffer in persistent_buffers(model).items():
-                pieces.append(self._piece((prefix + name, names.BUFFER), buffer))
+                pieces += self._weight(prefix + name, names.BUFFER, buffer)
         for prefix, average in self.averages.items():
             pieces += [self._piece((prefix + name, names.FROZEN), part) for name, part in self._saved_parts(average)]
         return pieces
+
+    def _weight(self, name: str, state: str, tensor: torch.Tensor) -> list[Piece]:
+        """A quantised one keeps its content in several tensors."""
+        parts = parts_of(name, tensor) if wraps_tensors(tensor) else [(name, tensor)]
+        return [self._piece((own, state), part) for own, part in parts if isinstance(part, torch.Tensor)]
 
     def _optimizer_states(self) -> Iterator[Piece]:
         taken = Counter((name, state) for name in self.names.values() for state in names.OWN_STATES)

@@ -12,6 +12,7 @@ LAYOUTS = {
     "ddp-on-3": ["PyTorch DP3"] * 2,
     "ddp-2-to-3": ["PyTorch DP2", "PyTorch DP3"],
     "deepspeed": ["ZeRO-2 DP2"] * 2,
+    "deepspeed-2-to-3-with-the-fixes": ["ZeRO-2 DP2", "ZeRO-3 DP3"],
     "deepspeed-launcher-zero3": ["ZeRO-3 DP2"] * 2,
     "accelerate-launcher": ["PyTorch DP2"] * 2,
     "accelerate-2-to-3": ["PyTorch DP2", "PyTorch DP3"],
@@ -41,6 +42,15 @@ def test_a_planted_bug_is_named(name, tmp_path):
     assert result.verdict == "failed"
     assert bug["verdict"] in result.reason, text.failure_lines(result)
     assert result.failed_checks[0].differences
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("name", [name for name, bug in BUGS.items() if "cured_by" in bug])
+def test_a_fix_cures_the_script_without_an_edit(name, tmp_path):
+    bug = BUGS[name]
+    result = verify(tmp_path, bug["run"], bug["edits"], fixes=bug["cured_by"])
+    assert (result.verdict, result.fixes) == ("passed", [bug["cured_by"]]), text.failure_lines(result)
+    assert not [item for item in text.notes(result) if "scheduler" in item or "the global batch" in item]
 
 
 @pytest.mark.parametrize("name", BUGS)

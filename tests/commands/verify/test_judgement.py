@@ -332,3 +332,12 @@ def test_ddps_order_excuses_only_a_gradient_that_is_rounded_otherwise(tmp_path, 
     assert verdict(first, resumed).verdict == outcome
     resumed.ranks[0].compared[2].rates = [0.1]
     assert verdict(first, resumed).verdict == "failed"
+
+
+def test_a_rate_that_stops_changing_is_named_and_needs_no_second_resume(first, resumed):
+    for rank in resumed.ranks:
+        for own in rank.updates:
+            own.rates, own.state["<scheduler>"] = [0.8], {"last_epoch": 3}
+    result = Result("train.py")
+    judge(result, first, resumed, pytest.fail)
+    assert result.reason.startswith("in step 5, the rate stays 0.8, where 0.75 was due")

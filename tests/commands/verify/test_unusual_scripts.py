@@ -102,13 +102,3 @@ def test_a_save_in_the_middle_of_an_accumulation_is_named(tmp_path):
         "norm=torch.nn.BatchNorm1d": "",
     }
     assert "step 4 had only the last 1 of its 2 passes" in verify(tmp_path, edits=edits).reason
-
-
-def test_the_fixes_cure_a_script_without_an_edit(tmp_path):
-    adagrad = {"torch.optim.AdamW": "torch.optim.Adagrad"}
-    stock = verify(tmp_path / "stock", "deepspeed", adagrad)
-    assert stock.verdict == "failed"
-    assert "rate" in stock.reason
-    fixed = verify(tmp_path / "fixed", "deepspeed", adagrad, fixes="all")
-    assert fixed.verdict == "passed", text.failure_lines(fixed)
-    assert "adagrad-rebuild" in fixed.fixes
