@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import tempfile
 import time
 import uuid
@@ -22,7 +23,7 @@ from convert import convert_input, deepspeed, disk_use, flush_all, in_forks, too
 import harness.fixes
 
 _HEADINGS = (
-    *("move", "stock: conversion", "stock: load", "direct load", "speed over stock"),
+    *("move", "stock: conversion, with imports", "stock: load", "direct load", "speed over stock, with imports"),
     *("extra disk: stock, direct", "share of the state that a rank reads", "a rank's peak memory: stock, direct"),
 )
 
@@ -64,9 +65,11 @@ def measure(size: str, source: int, target: int, ranks: int, repeats: int, work:
         in_forks([partial(load, rank, ranks, store, size, target, folder, is_direct) for rank in range(ranks)], log)
         return [json.loads(Path(f"{store}.{rank}").read_text()) for rank in range(ranks)]
 
-    conversions, stock_loads, direct_loads, extra_disk = [], [], [], 0
+    conversions, commands, stock_loads, direct_loads, extra_disk = [], [], [], [], 0
     for _ in range(repeats):
         outputs.mkdir()
+        commands.append(in_forks([partial(subprocess.run, stock.command, check=True)], log))
+        shutil.rmtree(outputs / "universal")
         conversions.append(in_forks([stock.conversion], log))
         flush_all(outputs)
         stock_disk = disk_use(outputs)
@@ -79,12 +82,13 @@ def measure(size: str, source: int, target: int, ranks: int, repeats: int, work:
             raise click.ClickException("the two loads gave different states")
         stock_loads.append(by_stock[0]["seconds"])
         direct_loads.append(directly[0]["seconds"])
-    conversion, stock_load, direct_load = map(min, (conversions, stock_loads, direct_loads))
+    conversion, command, stock_load, direct_load = map(min, (conversions, commands, stock_loads, direct_loads))
     state = sum(file.stat().st_size for file in (work / "step").glob("*_optim_states.pt"))
     return [
         f"{size}, ZeRO-{source} DP{convert_input.RANKS} to ZeRO-{target} DP{ranks}",
-        *(f"{seconds:.2f} s" for seconds in (conversion, stock_load, direct_load)),
-        f"{(conversion + stock_load) / direct_load:.1f}x",
+        f"{conversion:.2f} s, {command:.2f} s",
+        *(f"{seconds:.2f} s" for seconds in (stock_load, direct_load)),
+        ", ".join(f"{(seconds + stock_load) / direct_load:.1f}x" for seconds in (conversion, command)),
         f"{stock_disk / 1e6:,.0f} MB, {extra_disk / 1e6:,.0f} MB",
         f"{max(own['read'] for own in directly) / state:.2f}",
         ", ".join(f"{max(own['memory'] for own in side) / 1e6:,.0f} MB" for side in (by_stock, directly)),
@@ -106,7 +110,7 @@ def main(size: str, moves: str, repeats: int, folder: str | None) -> None:
         raise click.UsageError("a move is STAGE:STAGE:RANKS, such as 2:2:3")
     gc.freeze()  # or each fork copies the pages of everything that has been imported
     cores = len(os.sched_getaffinity(0))
-    click.echo(f"DeepSpeed {deepspeed.__version__}, {cores} cores, best of {repeats}, imports left out\n")
+    click.echo(f"DeepSpeed {deepspeed.__version__}, {cores} cores, best of {repeats}\n")
     click.echo(f"| {' | '.join(_HEADINGS)} |\n{'|---' * len(_HEADINGS)}|")
     for move in moves.split(","):
         with tempfile.TemporaryDirectory(dir=folder) as work:

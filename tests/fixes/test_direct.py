@@ -103,6 +103,27 @@ def test_upstream_loads_wherever_it_can(session, saved):
     assert on_ranks(session, loaders_used, saved[0], loads, ranks=1) == ["upstream"] * 2 + ["ours"] * 2
 
 
+def load_on_one_rank(folder):
+    engines = [(build(2), {"load_module_only": True}), (build(0), {"load_optimizer_states": False})]
+    if dist.get_rank() == 0:
+        for engine, keywords in engines:
+            engine.load_checkpoint(folder, **keywords)
+    dist.barrier()
+    return [engine.module.last.bias.detach() for engine, _ in engines]
+
+
+def test_one_rank_alone_may_still_load_whole_weights(session, saved):
+    for bias in on_ranks(session, load_on_one_rank, saved[0], seconds=120):
+        assert torch.equal(bias, saved[1]["last.bias", "fp32"])
+
+
+def test_the_weights_still_load_without_the_shards(session, saved, tmp_path):
+    folder = shutil.copytree(saved[0], tmp_path / "copy", ignore=shutil.ignore_patterns("*_optim_states.pt"))
+    half = {"bf16": {"enabled": True}}
+    state = on_ranks(session, resume, folder, 0, settings=half, load_optimizer_states=False, ranks=1)[0]
+    assert torch.equal(state["last.bias", "working"], saved[1]["last.bias", "fp32"].bfloat16())
+
+
 def restarts(folder):
     def step_after(*tag, universal=True):
         state, _, _, warned = resume(folder, 3, *tag, settings={"universal": universal})

@@ -89,12 +89,14 @@ def one_step(accelerator, engine):
     engine.module.drawn = draws()
 
 
-def by_accelerate(folder, stage, accumulate, steps_after_the_save):
+def by_accelerate(folder, stage, accumulate, steps_after_the_save, has_own_seed=False):
     from accelerate import Accelerator, DeepSpeedPlugin, PartialState
     from accelerate.utils import DummyOptim
 
     PartialState(cpu=True)
     model = Model(seed=stage)
+    if has_own_seed:
+        torch.manual_seed(dist.get_rank())
     names = {"Accelerator": Accelerator, "DeepSpeedPlugin": DeepSpeedPlugin, "DummyOptim": DummyOptim}
     settings = config(stage, ADAMW, accumulate=accumulate)
     names = follow_recipe("Accelerate", folder, config=settings, model=model, train=one_step, **names)
@@ -108,3 +110,9 @@ def test_accelerate_goes_on_with_its_generators_and_whole_steps(session, tmp_pat
     resumed, drawn_since = on_ranks(session, by_accelerate, tmp_path, 3, 2, 0, ranks=3, preload=PRELOAD)
     assert (resumed - expected).abs().max() < 1e-5
     assert drawn_since == [drawn] * 3
+
+
+def test_a_new_rank_with_a_seed_of_its_own_does_not_draw_as_an_old_one(session, tmp_path):
+    _, (drawn,) = on_ranks(session, by_accelerate, tmp_path, 2, 1, 1, True, ranks=1, preload=PRELOAD)
+    _, (old, new) = on_ranks(session, by_accelerate, tmp_path, 2, 1, 0, True, preload=PRELOAD)
+    assert old == drawn != new

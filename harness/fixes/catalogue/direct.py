@@ -18,16 +18,15 @@ def _wrappers() -> dict[str, Wrapper]:
     }
 
 
-def _load_trainers_generators(*arguments: Any, **keywords: Any) -> Any:
-    from harness.fixes.direct import front_ends
+def _of_front_ends(name: str) -> Wrapper:
+    """That module needs torch, so it is imported at the first call."""
 
-    return front_ends.load_trainers_generators(*arguments, **keywords)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        from harness.fixes.direct import front_ends
 
+        return getattr(front_ends, name)(*arguments, **keywords)
 
-def _load_accelerates_state(*arguments: Any, **keywords: Any) -> Any:
-    from harness.fixes.direct import front_ends
-
-    return front_ends.load_accelerates_state(*arguments, **keywords)
+    return wrapper
 
 
 FIX = Fix(
@@ -38,8 +37,9 @@ FIX = Fix(
     can_matter=lambda scenario: any(phase.resume == "direct" for phase in scenario.phases[1:]),
     wraps=_wrappers,
     wraps_on_import={
-        "transformers.trainer:Trainer._load_rng_state": _load_trainers_generators,
-        "accelerate.accelerator:load_accelerator_state": _load_accelerates_state,
+        "transformers.trainer:Trainer._load_rng_state": _of_front_ends("load_trainers_generators"),
+        "transformers.trainer:Trainer._inner_training_loop": _of_front_ends("train_with_own_batch"),
+        "accelerate.accelerator:load_accelerator_state": _of_front_ends("load_accelerates_state"),
     },
     uses=(f"{ENGINE}._load_checkpoint", f"{ENGINE}._load_zero_checkpoint", *universal.FIX.uses),
 )

@@ -85,7 +85,7 @@ def _has_moved(engine: Any, saved: Checkpoint, listing: Listing, keywords: dict[
     if stage < 3 and keywords.get("load_module_only"):
         return False  # the model file has the whole weights, and the shards need not even be there
     if stage == 0:
-        return _has_moved_to_zero0(engine, saved, wants_states)
+        return _has_moved_to_zero0(engine, saved, listing, wants_states)
     if saved.zero == 0:
         return True
     shard = pickles.load(listing.optimizers[0, 0], lazy=True) if (0, 0) in listing.optimizers else {}
@@ -95,11 +95,12 @@ def _has_moved(engine: Any, saved: Checkpoint, listing: Listing, keywords: dict[
     return saved.dp != engine.seq_dp_world_size or (bool(shard) and _is_rearranged(engine, saved.header, shard))
 
 
-def _has_moved_to_zero0(engine: Any, saved: Checkpoint, wants_states: bool) -> bool:
+def _has_moved_to_zero0(engine: Any, saved: Checkpoint, listing: Listing, wants_states: bool) -> bool:
     """Every rank holds everything, so the DP does not matter to a whole resume."""
     masters = [name for name in _ZERO0_MASTERS if name in vars(engine.optimizer)]
     if not wants_states:  # DeepSpeed then loads the working weights and not their masters
-        return bool(masters) and (saved.zero, saved.dp) != (0, engine.seq_dp_world_size)
+        has_shards = not saved.zero or len(listing.optimizers) == saved.dp * saved.tp
+        return bool(masters) and has_shards and (saved.zero, saved.dp) != (0, engine.seq_dp_world_size)
     if saved.zero:
         return True
     optimizer = saved.header.get("optimizer")

@@ -42,7 +42,8 @@ def load_checkpoint(
             coverage.covers(_NAME, unknown, _LEFT_ALONE)
         return upstream(engine, load_dir, tag, *arguments, **keywords)
     options = dict(zip(_OPTIONS, arguments, strict=False)) | keywords
-    route = first_ranks_answer(lambda: find_route(engine, Path(load_dir), tag, options))
+    find = functools.partial(find_route, engine, Path(load_dir), tag, options)
+    route = find() if _may_load_alone(engine, options) else first_ranks_answer(find)
     if route.remark:
         warn(_NAME, route.remark)
     coverage.covers(_NAME, route.unknown, _LEFT_ALONE)
@@ -54,6 +55,12 @@ def load_checkpoint(
         path, client_state = upstream(engine, load_dir, route.tag if tag is None else tag, *arguments, **keywords)
     front_ends.note_load(engine, load_dir, route.run)
     return path, client_state and loading.without(client_state, STAMP)
+
+
+def _may_load_alone(engine: Any, options: dict[str, Any]) -> bool:
+    """Where a rank gets the whole model with no help, a script may load on that rank only, as to export the best."""
+    stage = engine.zero_optimization_stage()
+    return not engine.load_universal_checkpoint() and (stage == 0 or (stage < 3 and options.get("load_module_only")))
 
 
 def _is_of_another_layout(engine: Any, load_dir: Path, tag: Any) -> bool:

@@ -17,7 +17,7 @@ from harness.fixes.patching import warn
 from harness.fixes.universal import frozen_weights
 from harness.fixes.universal.fit import Fit
 from harness.fixes.universal.model_file import ModelFile
-from harness.fixes.universal.own_part import OwnPart
+from harness.fixes.universal.own_part import OwnPart, zeros
 from harness.fixes.universal.whole_states import WholeStates
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.model_file import saved_name
@@ -75,14 +75,9 @@ class Loader:
         self.module_state = self._read_module_state() if self.custom_load_fn else None
 
     def _read_weights(self, master: Master) -> list[tuple[Fragment, torch.Tensor]]:
-        return [
-            (
-                fragment,
-                self._read(torch.empty(fragment.size, dtype=master.tensor.dtype, device="cpu"), fragment, MASTER),
-            )
-            for fragment in master.fragments
-            if self.names[fragment.parameter] in self.checkpoint.shapes
-        ]
+        held = [fragment for fragment in master.fragments if self.names[fragment.parameter] in self.checkpoint.shapes]
+        flat = zeros(master.tensor.numel(), master.tensor.dtype)
+        return [(fragment, self._read(fragment.of(flat), fragment, MASTER)) for fragment in held]
 
     def _read(self, flat: torch.Tensor, fragment: Fragment, state: str) -> torch.Tensor:
         name = self.names[fragment.parameter]
@@ -104,12 +99,11 @@ class Loader:
             elif key == MOMENTUM and master.whole_momenta:
                 sizes = [fragment.parameter.numel() for fragment in master.fragments]
                 if sizes:
-                    flat = states[key] = torch.empty(sum(sizes), dtype=torch.float32, device="cpu")
+                    flat = states[key] = zeros(sum(sizes), torch.float32)
                     for fragment, matrix in zip(master.fragments, flat.split(sizes), strict=True):
                         self._read(matrix, fragment._replace(start=0), key)
             else:
-                dtype = self._dtype_of_state(master, key)
-                flat = states[key] = torch.zeros(master.tensor.numel(), dtype=dtype, device="cpu")
+                flat = states[key] = zeros(master.tensor.numel(), self._dtype_of_state(master, key))
                 for fragment in master.fragments:
                     self._read(fragment.of(flat), fragment, key)
         return states

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -15,10 +16,21 @@ from harness.fixes import partitions
 from harness.fixes.universal.agreement import failing_together
 from harness.formats.contents import Checkpoint
 from harness.formats.files import integrity, read_log
-from harness.formats.files.stored import CHUNK, Fetch, Stored
+from harness.formats.files.stored import CHUNK, Fetch, Stored, tensor_of
 from harness.formats.model_file import module_weights
 
 _AT_A_TIME = 1 << 20  # elements
+_HUGE = 4 << 20  # bytes
+_ALIGNMENT = 64  # as torch has it; a kernel may round otherwise at another
+
+
+def zeros(size: int, dtype: torch.dtype) -> torch.Tensor:
+    """On the CPU. NumPy asks for huge pages, and faulting in small ones takes longer than reading a shard does."""
+    length = size * dtype.itemsize
+    if length < _HUGE:
+        return torch.zeros(size, dtype=dtype, device="cpu")
+    memory = numpy.zeros(length + _ALIGNMENT, numpy.uint8)
+    return tensor_of(memory[-memory.ctypes.data % _ALIGNMENT :][:length], dtype)
 
 
 class OwnPart:

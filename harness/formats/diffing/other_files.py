@@ -13,6 +13,7 @@ from harness.formats.diffing.file_contents import read_contents, same_file_bytes
 from harness.formats.diffing.notes import listed
 from harness.formats.diffing.side import Side, files_under
 from harness.formats.folders import holds_checkpoint
+from harness.formats.stamps import STAMP
 from harness.results import Comparison, Difference
 
 # Trainer's output folder has its other files too, and may hold a conversion without being a checkpoint.
@@ -145,6 +146,8 @@ def _compare_contents(name: str, paths: list[Path], one_layout: bool) -> Compari
     comparison = Comparison()
     excused: dict[str, list[str]] = {}
     for path, difference in trees.walk(name, first[0], second[0]):
+        if len(path) == 1 and path[0].startswith(STAMP) and difference.kind in ("missing", "extra"):
+            continue  # a note of the fixes, which only one of the runs had
         if allowance := allowances.find(name, path, one_layout):
             excused.setdefault(allowance[1], []).append(allowance[0])
         else:
