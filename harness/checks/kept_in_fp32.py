@@ -1,4 +1,4 @@
-"""A weight that one phase keeps in fp32 and another in half precision, as ZeRO-3 alone keeps some of T5's in fp16."""
+"""A weight that one phase keeps in fp32 and another in half precision, as happens to some of T5's in fp16."""
 
 from __future__ import annotations
 

@@ -8,18 +8,20 @@ import importlib.metadata
 import sys
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
-import wrapt
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from harness.fixes import patching
-from harness.fixes.patching import Fix, FixStatus, Patches, find
+from harness.fixes.patching import Fix, FixStatus, Patches, Wrapper, find
 from harness.scenario.schema import Scenario, requested_fixes
 from harness.scenario.vocabulary import FIXES
 
 _applied: dict[str, Patches] = {}
 _unrecognised: dict[str, str] = {}  # what a fix looked for, and did not find, in a package imported later
+_watching: dict[str, Patches] = {}  # for the use of a fix that is off
+_missed: set[str] = set()
 
 
 def record(name: str) -> Fix:
@@ -42,22 +44,45 @@ def apply(names: str | Iterable[str] = "all", *, untested: bool = False, warn: b
         found = _status(name, untested)
         if found.state == "not applied":
             _install(record(name))
-        if warn and found.state == "unsupported":
-            # Of an Accelerate that the script does not use, it hears nothing.
-            wrapt.register_post_import_hook(functools.partial(_warn_that_it_is_off, found), record(name).package)
+        elif found.state == "unsupported" and record(name).only_around:
+            _watch_for_use(found, warn)
+        elif found.state == "unsupported" and warn:
+            _warn_that_it_is_off(found)
     return status(wanted)
 
 
-def _warn_that_it_is_off(found: FixStatus, package: object) -> None:
-    warnings.warn(f"optim-roundtrip fix {found.name} is off: {found.detail}", RuntimeWarning, stacklevel=4)
+def _warn_that_it_is_off(found: FixStatus) -> None:
+    warnings.warn(f"optim-roundtrip fix {found.name} is off: {found.detail}", RuntimeWarning, stacklevel=3)
+
+
+def _watch_for_use(found: FixStatus, warn: bool) -> None:
+    """A script hears of such a fix only once it does what the fix is for."""
+
+    def used(upstream: Wrapper, *arguments: Any, **keywords: Any) -> Any:
+        if warn and found.name not in _missed:
+            _warn_that_it_is_off(found)
+        _missed.add(found.name)
+        return upstream(*arguments, **keywords)
+
+    if found.name not in _watching:
+        patches = _watching[found.name] = Patches(lambda target: None)
+        for target in record(found.name).only_around:
+            patches.wrap_on_import(target, used)
 
 
 def revert(names: str | Iterable[str] = "all") -> None:
     """Gives the upstream code back. Call it between optimizer steps."""
     for name in reversed(requested_fixes(names)):
         _unrecognised.pop(name, None)
+        _stop_watching(name)
         if patches := _applied.pop(name, None):
             patches.undo()
+
+
+def _stop_watching(name: str) -> None:
+    _missed.discard(name)
+    if patches := _watching.pop(name, None):
+        patches.undo()
 
 
 def status(names: str | Iterable[str] = "all") -> list[FixStatus]:
@@ -66,9 +91,8 @@ def status(names: str | Iterable[str] = "all") -> list[FixStatus]:
 
 
 def _for_this_script(found: FixStatus) -> FixStatus:
-    fix = record(found.name)
-    if found.state == "unsupported" and fix.package not in sys.modules:
-        return FixStatus(found.name, "not applied", f"{fix.package_name} is not in use here, and {found.detail}")
+    if found.state == "unsupported" and record(found.name).only_around and found.name not in _missed:
+        return FixStatus(found.name, "not applied", found.detail)
     return found
 
 
@@ -123,6 +147,7 @@ def _install(fix: Fix) -> None:
         _unrecognised[fix.name] = target
         patching.warn(fix.name, f"there is no {target} to fix")
 
+    _stop_watching(fix.name)
     patches = _applied[fix.name] = Patches(unrecognised)
     for target, wrapper in fix.wraps().items():
         patches.wrap(target, wrapper)

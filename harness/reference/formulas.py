@@ -1,4 +1,4 @@
-"""DeepSpeed's schedules, in arithmetic of our own."""
+"""The schedules that an engine's config can name, in arithmetic of our own."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class FormulaScheduler:
             own = {
                 name: value[index] if isinstance(value, list) else value for name, value in self.spec.options.items()
             }
-            changes = _FORMULAS[self.spec.type](self.applied, self.own_rates[index], own)
+            changes = FORMULAS[self.spec.type](self.applied, self.own_rates[index], own)
             group.update({name: value for name, value in changes.items() if name in self.optimizer.defaults})
 
 
@@ -101,7 +101,7 @@ def _one_cycle(applied: int, own_lr: float, options: dict[str, Any]) -> dict[str
     return {"lr": lr} | ({"betas": (beta, 0.99)} if options.get("cycle_momentum", True) else {})
 
 
-_FORMULAS = {
+FORMULAS = {
     "WarmupLR": _warmup,
     "WarmupDecayLR": _warmup_decay,
     "WarmupCosineLR": _warmup_cosine,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from harness.reference.formulas import FormulaScheduler
+from harness.reference.formulas import FORMULAS, FormulaScheduler
 from harness.scenario.loads import LoadOptions
 from harness.scenario.schema import Scenario, Scheduler
 from harness.state.values import plain
@@ -64,7 +64,7 @@ class Schedule:
         groups = [{**copy.deepcopy(options), "params": [torch.zeros(1)]} for options in self.declared]
         self._stand_in = torch.optim.Optimizer(groups, copy.deepcopy(self.defaults))
         self._stepper: Any
-        if spec.is_deepspeeds:
+        if spec.type in FORMULAS:
             self._stepper = FormulaScheduler(spec, self._stand_in)
         else:
             self._stepper = build_scheduler(spec, self._stand_in, self.ticks)

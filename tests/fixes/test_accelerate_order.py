@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy
 import pytest
 import torch
 from plain_training import on_ranks, warnings_of_fixes
@@ -12,24 +13,28 @@ FIX = "accelerate-data-order"
 EPOCHS, STEPS_IN_EPOCH, ROWS = 4, 3, 4
 SHUFFLES = ("default", "seedable", "own generator", "dispatched")
 # Within the first epoch, within the second, and at its last batch.
-SAVES = {"in the loop": (2, 4, 6), "after the epoch": (6,)}
+SAVES = {"in the loop": (2, 4, 6), "after the epoch": (6,), "after an early end": (5,)}
 WAYS = {
     "in the loop": ("skips", "skips and sets the epoch", "skips the rest", "peeks", "passes over", "replays"),
-    "after the epoch": ("goes on", "sets the epoch", "peeks", "replays", "seeds each epoch"),
+    "after the epoch": ("goes on", "sets the epoch", "peeks", "replays", "replays the sampler", "seeds each epoch"),
+    "after an early end": ("replays", "skips"),
 }
 CASES = [
     (shuffle, place, save, way)
     for shuffle in SHUFFLES
     for place in SAVES
     for save, way in itertools.product(SAVES[place], WAYS[place])
+    if (shuffle, way) != ("dispatched", "skips the rest")  # which stock code crashes on
 ]
 QUICK = [
     ("default", "in the loop", 2, "skips"),
-    ("default", "in the loop", 4, "skips"),
+    ("default", "in the loop", 4, "skips and sets the epoch"),
     ("default", "after the epoch", 6, "replays"),
     ("seedable", "in the loop", 6, "skips"),
     ("seedable", "after the epoch", 6, "goes on"),
     ("seedable", "after the epoch", 6, "sets the epoch"),
+    ("default", "after the epoch", 6, "replays the sampler"),
+    ("default", "after an early end", 5, "replays"),
     ("own generator", "after the epoch", 6, "seeds each epoch"),
 ]
 
@@ -48,9 +53,11 @@ def prepared(shuffle, seed=0, sampler=None):
     return accelerator, accelerator.prepare(loader)
 
 
-def script(folder, shuffle, place, save, way, resumes, seed=0):
+def script(folder, shuffle, place, save, way, resumes, seed=0, stop=None):
     """Returns each step's samples and a random number, by step."""
     accelerator, loader = prepared(shuffle, seed)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    torch.manual_seed(seed + accelerator.process_index)
     done, seen = 0, {}
     if resumes:
         accelerator.load_state(folder)
@@ -58,6 +65,9 @@ def script(folder, shuffle, place, save, way, resumes, seed=0):
     if way == "peeks":
         with torch.random.fork_rng():
             next(iter(loader))
+    if way == "replays the sampler":
+        for _ in range(done // STEPS_IN_EPOCH):
+            list(loader.batch_sampler)
     first_epoch = done // STEPS_IN_EPOCH
     if way == "replays":
         first_epoch = 0
@@ -66,19 +76,24 @@ def script(folder, shuffle, place, save, way, resumes, seed=0):
     for epoch in range(first_epoch, EPOCHS):
         step, batches = epoch * STEPS_IN_EPOCH, loader
         if "sets the epoch" in way:
-            loader.set_epoch(epoch)
+            # Accelerate loads no file that holds one of NumPy's numbers, and its seedable sampler takes none.
+            loader.set_epoch(epoch if shuffle == "seedable" else numpy.int64(epoch))
         if way == "seeds each epoch" and loader.generator is not None:
             loader.generator.manual_seed(100 + epoch)
-        if resumes and epoch == first_epoch and place == "in the loop" and way not in ("passes over", "replays"):
-            step, batches = done, accelerator.skip_first_batches(loader, done - step)
+        if resumes and epoch == first_epoch and place != "after the epoch" and way not in ("passes over", "replays"):
+            # A loader that dispatches counts each process's batch.
+            in_a_step = accelerator.num_processes if shuffle == "dispatched" else 1
+            step, batches = done, accelerator.skip_first_batches(loader, (done - step) * in_a_step)
         for batch in batches:
             step += 1
             if step > done:
-                accelerator.backward(torch.zeros((), requires_grad=True))
+                optimizer.step()
                 seen[step] = (batch.tolist(), torch.rand(()).item())
                 if (step, place, resumes) == (save, "in the loop", False):
                     accelerator.save_state(folder)
-        if (step, place, resumes) == (save, "after the epoch", False):
+            if place == "after an early end" and (step % STEPS_IN_EPOCH == 2 if way == "replays" else step == stop):
+                break
+        if step == save and place != "in the loop" and not resumes:
             accelerator.save_state(folder)
     accelerator.wait_for_everyone()
     return seen
@@ -89,7 +104,10 @@ def whole_and_resumed(folder, cases):
     for fixes in ("none", FIX):
         harness.fixes.apply(fixes)
         for case in cases:
-            runs[fixes, case] = [script(folder, *case, resumes) for resumes in (False, True)]
+            whole = script(folder, *case, False)
+            if case[1:] == ("after an early end", 5, "skips"):  # a job that stops at a limit, which is then raised
+                script(folder, *case, False, stop=case[2])
+            runs[fixes, case] = [whole, script(folder, *case, True)]
     return runs
 
 
@@ -106,40 +124,36 @@ def samples_go_on(whole, resumed):
 )
 def runs(request, session, tmp_path_factory):
     (ranks, cases), folder = request.param, str(tmp_path_factory.mktemp("saved"))
-    return cases, on_ranks(session, whole_and_resumed, folder, cases, ranks=ranks, preload=("accelerate",))
+    return ranks, cases, on_ranks(session, whole_and_resumed, folder, cases, ranks=ranks, preload=("accelerate",))
 
 
 def test_an_uninterrupted_run_is_as_it_was(runs):
-    cases, found = runs
+    _, cases, found = runs
     assert [case for case in cases if found[FIX, case][0] != found["none", case][0]] == []
 
 
 def test_a_script_that_is_right_on_stock_stays_right(runs):
-    cases, found = runs
+    ranks, cases, found = runs
     right = [case for case in cases if samples_go_on(*found["none", case])]
-    assert {"replays", "sets the epoch", "seeds each epoch", "skips"} <= {case[3] for case in right}
+    ways = {case[3] for case in right}
+    assert {"replays", "sets the epoch", "seeds each epoch", "skips"} <= ways
+    assert "replays the sampler" in ways or ranks == 1
     assert [case for case in right if not samples_go_on(*found[FIX, case])] == []
 
 
 def test_the_order_goes_on_where_stock_starts_it_again(runs):
-    cases, found = runs
+    _, cases, found = runs
     whole, resumed = found["none", ("seedable", "after the epoch", 6, "goes on")]
     assert resumed[7][0] == whole[1][0] != whole[7][0]
     for case in cases:
         whole, resumed = found[FIX, case]
-        if case[3] == "skips the rest":  # its extra pass draws a random number
-            assert samples_go_on(whole, resumed), case
-        elif case[3].startswith(("skips", "goes on", "sets", "peeks")):
+        if case[3].startswith(("skips", "goes on", "sets", "peeks")):
             assert resumed == {step: whole[step] for step in whole if step > case[2]}, case
 
 
 def left_alone(folder):
-    def epochs(accelerator, loader, count):
-        found = []
-        for _ in range(count):
-            found.append([batch.tolist() for batch in loader])
-            accelerator.backward(torch.zeros((), requires_grad=True))
-        return found
+    def epochs(loader, count):
+        return [[batch.tolist() for batch in loader] for _ in range(count)]
 
     runs = []
     for fixes in ("none", FIX):
@@ -147,14 +161,14 @@ def left_alone(folder):
         script(folder, "own generator", "after the epoch", 6, "goes on", False)
         other_seed = script(folder, "own generator", "after the epoch", 6, "goes on", True, seed=1)
         accelerator, loader = prepared("own generator")
-        epochs(accelerator, loader, 1)
+        list(itertools.islice(loader, 2))
         accelerator.load_state(folder)
-        rolled_back = epochs(accelerator, loader, 2)
+        rolled_back = [batch.tolist() for batch in loader]
         sampler = torch.utils.data.DistributedSampler(range(ROWS * STEPS_IN_EPOCH))
         accelerator, loader = prepared("default", sampler=sampler)
         with warnings_of_fixes() as warned:
             accelerator.load_state(folder)
-        runs.append((other_seed, rolled_back, epochs(accelerator, loader, 2)))
+        runs.append((other_seed, rolled_back, epochs(loader, 2)))
     return runs, warned
 
 

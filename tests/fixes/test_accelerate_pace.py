@@ -172,3 +172,48 @@ def test_applying_imports_no_package_that_the_script_does_not_use(program, print
     root = Path(harness.__file__).parents[1]
     run = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True, timeout=300)
     assert run.stdout.splitlines()[-1:] == [printed], run.stderr
+
+
+def micro_batches_in_the_first_step(folder):
+    """After a save at an accumulation of 4, by what the resumed script builds with and then sets."""
+    from accelerate import Accelerator
+
+    def in_a_step(accelerator):
+        for count in range(1, 10):
+            with accelerator.accumulate():
+                if accelerator.sync_gradients:
+                    return count
+
+    harness.fixes.apply("accelerate-accumulation")
+    accelerator, found = Accelerator(cpu=True, gradient_accumulation_steps=4), {}
+    in_a_step(accelerator)
+    accelerator.save_state(folder)
+    for built, then in ((3, 3), (1, 4), (4, 3)):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=built)
+        accelerator.load_state(folder)
+        accelerator.gradient_accumulation_steps = then
+        found[built, then] = in_a_step(accelerator)
+    return found
+
+
+def test_the_first_step_is_whole_whenever_the_script_sets_its_accumulation(session, tmp_path):
+    found = on_ranks(session, micro_batches_in_the_first_step, tmp_path, ranks=1, preload=PRELOAD)
+    assert found == {(3, 3): 3, (1, 4): 4, (4, 3): 3}
+
+
+def with_a_newer_accelerate(folder):
+    import accelerate
+
+    accelerate.__version__ = "99.0.0"
+    with warnings_of_fixes() as at_first:
+        (before,) = harness.fixes.apply(FIX)
+    with warnings_of_fixes() as warned:
+        for _ in range(2):
+            accelerate.Accelerator(cpu=True).save_state(folder)
+    return before.state, at_first, harness.fixes.status(FIX)[0].state, warned
+
+
+def test_an_untested_accelerate_concerns_only_a_script_that_saves_its_state(session, tmp_path):
+    before, at_first, after, warned = on_ranks(session, with_a_newer_accelerate, tmp_path, ranks=1, preload=PRELOAD)
+    assert (before, at_first, after) == ("not applied", [], "unsupported")
+    assert ["Accelerate 99.0.0 is newer" in text for text in warned] == [True]

@@ -170,7 +170,8 @@ class DeepSpeedRank:
         if not isinstance(self.scenario.model, HuggingFace):
             with under_test("zero.Init"), import_deepspeed().zero.Init(config_dict_or_path=config):
                 return self.task.build_model(self.index)
-        model = self.task.build_model(self.index)  # Transformers cannot draw the weights of a partitioned layer
+        # Transformers cannot draw the weights of a partitioned layer, and zero.Init does not move a model's buffers.
+        model = self.task.build_model(self.index).to(self.device)
         for parameter in model.parameters():
             parameter.data = parameter.data.to(self.task.dtype)
         with under_test("zero.Init"):

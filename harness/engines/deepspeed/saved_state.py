@@ -89,14 +89,3 @@ def _state_dict(engine: Any) -> dict[Any, Any]:
         for group, (own, content) in zip(groups, members, strict=True):
             own[:] = content
             group["params"] = own
-
-
-def module_values(model: torch.nn.Module) -> dict[Key, Any]:
-    """What the model's `state_dict()` holds that is no parameter and no buffer."""
-    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    own_names, places = {name for name, _ in tensors}, {tensor.data_ptr() for _, tensor in tensors}
-    return {
-        (names.extra_state_name(name.removesuffix("_extra_state").removesuffix(".")), names.BUFFER): plain(value)
-        for name, value in model.state_dict(keep_vars=True).items()
-        if name not in own_names and not (torch.is_tensor(value) and value.data_ptr() in places)  # a hook may rename
-    }

@@ -24,15 +24,13 @@ def noting(fix: str, note_of: Callable[[dict[str, Any]], Any]) -> Wrapper:
 
     def save(upstream: Wrapper, *arguments: Any, **keywords: Any) -> Any:
         import torch
-        from accelerate import PartialState
 
         result = upstream(*arguments, **keywords)
         given = named(upstream, arguments, keywords)
-        note = note_of(given)
-        if note is not None and PartialState().is_local_main_process:  # nodes may not share a disk
-            file = Path(given["output_dir"], f"random_states_{given['process_index']}.pkl")
+        if (note := note_of(given)) is not None:
+            file = _state_file(given["output_dir"], given["process_index"])
             states = torch.load(file, weights_only=False)  # this process has just written it
-            torch.save(states | {_key(fix): note}, file)
+            torch.save(states | {_key(fix): _without_numpy(note)}, file)
         return result
 
     return save
@@ -47,15 +45,30 @@ def state_files(folder: str) -> list[Path]:
     return sorted(Path(folder).glob("random_states_*.pkl"), key=lambda file: (len(file.name), file.name))
 
 
-def read_note(fix: str, folder: str) -> Any:
-    """Every process reads the same one, also a process that the saving run did not have. None if there is none."""
+def read_note(fix: str, folder: str, process: int | None = None) -> Any:
+    """That of one process, or else the first, which serves those too that the saving run did not have. Or None."""
     from accelerate.utils import load
 
-    files = state_files(folder)
+    files = state_files(folder) if process is None else [_state_file(folder, process)]
     try:
         return load(files[0]).get(_key(fix)) if files else None
     except Exception:  # Accelerate goes on without a file that it cannot read
         return None
+
+
+def _without_numpy(note: Any) -> Any:
+    """An epoch or a seed may be NumPy's. Accelerate would then refuse the whole file, and say nothing."""
+    import numpy
+
+    if isinstance(note, dict):
+        return {name: _without_numpy(value) for name, value in note.items()}
+    if isinstance(note, list):
+        return list(map(_without_numpy, note))
+    return note.item() if isinstance(note, numpy.generic) else note
+
+
+def _state_file(folder: str, process: int) -> Path:
+    return Path(folder, f"random_states_{process}.pkl")
 
 
 def _key(fix: str) -> str:

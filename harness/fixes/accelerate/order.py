@@ -1,7 +1,7 @@
 """Carries the order of a prepared, shuffled loader through a save and a load.
 
-Until a load, the wrappers only watch. A load restores a loader only if nothing has been trained on it yet, and so one
-that rolls a running job back changes no order.
+Until a load, the wrappers only watch. A load sets the epoch, which the script's own `set_epoch` then overrides. The
+sampler's generator is set as the first pass begins, and only if the script has not touched it since the load.
 """
 
 from __future__ import annotations
@@ -13,13 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.fixes import coverage
-from harness.fixes.accelerate import notes
+from harness.fixes.accelerate import loaders, notes
 from harness.fixes.patching import Wrapper
 
 FIX = "accelerate-data-order"
-LOADERS = ("accelerate.data_loader:DataLoaderShard", "accelerate.data_loader:DataLoaderDispatcher")
-_SEEDABLE = "accelerate.data_loader:SeedableRandomSampler"  # which goes by the epoch alone
-_DRAWING = tuple(f"torch.utils.data.sampler:{kind}RandomSampler" for kind in ("", "Subset", "Weighted"))
 
 
 @dataclass
@@ -30,32 +27,33 @@ class _Pass:
     epoch: int
     generator: Any  # the states at its start: of the sampler's own generator, and of torch's
     torchs: Any
-    advances: bool  # whether the prepared loader's epoch goes up at its end
+    advances: bool = False  # whether it stands in for the prepared loader, whose epoch must go up at its end
+    batches: int = 0
     is_at_last_batch: bool = False
+    was_left: bool = False  # as by `break`
+    has_trained: bool = False
+
+    def note_a_step(self, *_: Any) -> None:
+        self.has_trained = True
 
 
 @dataclass
-class _Restored:
+class _Loaded:
+    """A note that no pass has used yet."""
+
     loader: weakref.ref[Any]
     note: dict[str, Any]
-    stock_generator: Any  # its state before the load
+    stock_generator: Any  # its state at the load
 
 
 @dataclass
 class _Order:
-    has_trained: bool = False
+    is_in_use: bool = False  # beyond a look at one batch
     unfinished: _Pass | None = None
-    restored: _Restored | None = None
+    loaded: _Loaded | None = None
 
 
 _orders: weakref.WeakKeyDictionary[Any, _Order] = weakref.WeakKeyDictionary()  # by sampler
-
-
-def backward(upstream: Wrapper, accelerator: Any, *arguments: Any, **keywords: Any) -> Any:
-    for loader in accelerator._dataloaders:
-        if order := _order_of(loader):
-            order.has_trained = True
-    return upstream(accelerator, *arguments, **keywords)
 
 
 def iterate(upstream: Wrapper, loader: Any) -> Iterator[Any]:
@@ -69,42 +67,69 @@ def note_of(given: dict[str, Any]) -> list[dict[str, Any] | None] | None:
 
 
 def load(upstream: Wrapper, *arguments: Any, **keywords: Any) -> Any:
+    """A loader that is in use is left alone, so that rolling a running job back changes no order."""
     result = upstream(*arguments, **keywords)
     given = notes.named(upstream, arguments, keywords)
-    saved = notes.read_note(FIX, given["input_dir"]) or []
+    shared = dict(enumerate(notes.read_note(FIX, given["input_dir"]) or []))
+    own = dict(enumerate(notes.read_note(FIX, given["input_dir"], given["process_index"]) or []))
     for index, loader in enumerate(given["dataloaders"]):
-        order, note = _order_of(loader), saved[index] if index < len(saved) else None
+        order, note = _order_of(loader), shared.get(index)
         if order is None:
-            _warn_if_it_goes_by_the_epoch(loader)
-        elif note and not order.has_trained and loader.iteration == 0 and note["identity"] == _identity(loader):
-            order.unfinished, order.restored = None, _Restored(weakref.ref(loader), note, _generator_state(loader))
+            outcome = "its epoch starts from 0 unless the script calls the loader's set_epoch"
+            coverage.covers(FIX, loaders.unknown_part(loader), outcome)
+        elif (
+            note and not order.is_in_use and loader.iteration == 0 and note.get("identity") == loaders.identity(loader)
+        ):
+            note = note | {"torchs": (own.get(index) or {}).get("torchs")}
+            order.unfinished, order.loaded = None, _Loaded(weakref.ref(loader), note, loaders.generator_state(loader))
             loader.set_epoch(note["epoch"])
-            _set_generator(loader, note["generator"])
     return result
 
 
 def _watched(batches: Iterator[Any], loader: Any, order: _Order) -> Iterator[Any]:
     import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    restored = None if order.has_trained else order.restored
-    prepared = restored.loader() if restored else None
-    own = _Pass(weakref.ref(loader), loader.iteration, _generator_state(loader), torch.get_rng_state(), False)
-    if restored and prepared is not None and loader is not prepared:
-        # It skips batches, and stands in for the prepared one. Accelerate 1.9 does not hand the epoch on.
-        loader.iteration = own.epoch = loader.iteration or prepared.iteration
-        own.advances = restored.note["advances"]
-        if restored.note["torchs"] is not None:
-            own.torchs = restored.note["torchs"]
+    loaded, order.loaded = order.loaded, None
+    prepared = loaded.loader() if loaded else None
+    skips = prepared is not None and loader is not prepared
+    has_set_generator = loaded is not None and _set_generator(loader, loaded, skips)
+    own = _Pass(weakref.ref(loader), loader.iteration, loaders.generator_state(loader), torch.get_rng_state())
+    if loaded and prepared is not None and skips:
+        loader.iteration = own.epoch = loader.iteration or prepared.iteration  # Accelerate 1.9 does not hand it on
+        own.advances = loaded.note["advances"]
+        if loaded.note["torchs"] is not None:
+            own.torchs = loaded.note["torchs"]
             batches = _begun_from(own.torchs, batches)
+    hook = register_optimizer_step_post_hook(own.note_a_step) if loaded else None
     order.unfinished, has_ended = own, False
     try:
         for batch in batches:
-            own.is_at_last_batch = loader.end_of_dataloader
+            own.batches, own.is_at_last_batch = own.batches + 1, loader.end_of_dataloader
+            order.is_in_use = order.is_in_use or own.batches > 1
             yield batch
+            if hook and own.has_trained:
+                hook.remove()
         has_ended = True
     finally:
+        own.was_left = not has_ended
+        if hook:
+            hook.remove()
         if order.unfinished is own:
-            _end(own, order, has_ended, restored)
+            order.unfinished = None if has_ended else own
+            if loaded and prepared is not None:
+                _end_first_pass(own, order, loaded, has_set_generator)
+
+
+def _set_generator(loader: Any, loaded: _Loaded, skips: bool) -> bool:
+    generator = loaders.generator_of(loader)
+    if generator is None or not generator.get_state().equal(loaded.stock_generator):
+        return False
+    if loaded.note["was_left"] and not skips:  # the script may mean that epoch again, or the next
+        outcome = "the order starts again, unless the script skips into that epoch, replays or seeds each epoch"
+        return coverage.covers(FIX, "a save after an epoch that was left early", outcome)
+    generator.set_state(loaded.note["generator"])
+    return True
 
 
 def _begun_from(state: Any, batches: Iterator[Any]) -> Iterator[Any]:
@@ -118,97 +143,60 @@ def _begun_from(state: Any, batches: Iterator[Any]) -> Iterator[Any]:
     yield from batches
 
 
-def _end(own: _Pass, order: _Order, has_ended: bool, restored: _Restored | None) -> None:
-    if has_ended:
-        order.unfinished = None
-    if restored is None or (prepared := restored.loader()) is None:
-        return
-    if order.has_trained:
-        if has_ended and own.advances and prepared.iteration == own.epoch:
-            prepared.set_epoch(own.epoch + 1)
-    elif has_ended and own.loader() is prepared:
-        order.restored = None
-        _go_back_to_stock(prepared, restored)
-    else:  # the script looked at a batch, or skipped all of an epoch that had ended
-        order.unfinished = None
-        _set_generator(prepared, own.generator)
-
-
-def _go_back_to_stock(loader: Any, restored: _Restored) -> None:
-    """A whole pass without training: the script replays the past itself, which is right from stock's state alone."""
+def _end_first_pass(own: _Pass, order: _Order, loaded: _Loaded, has_set_generator: bool) -> None:
     import torch
 
-    if loader.iteration == restored.note["epoch"] + 1:
-        loader.set_epoch(1)
-    if (generator := _generator_of(loader)) is not None:
-        generator.set_state(restored.stock_generator)
+    prepared: Any = loaded.loader()
+    is_a_look = own.was_left and own.batches == 1 and not own.has_trained
+    if is_a_look or own.batches == 0:  # the second skips all of an epoch that had ended. The next pass is the first
+        if has_set_generator:
+            loaders.generator_of(prepared).set_state(loaded.stock_generator)
+        if own.batches == 0 and loaded.note["torchs"] is None:
+            torch.set_rng_state(own.torchs)
+        order.unfinished, order.loaded = None, loaded
+    elif own.loader() is not prepared:
+        if own.advances and not own.was_left and prepared.iteration == own.epoch:
+            prepared.set_epoch(own.epoch + 1)
+    elif not own.has_trained:
+        _go_back_to_stock(prepared, own, loaded, has_set_generator)
+
+
+def _go_back_to_stock(loader: Any, own: _Pass, loaded: _Loaded, has_set_generator: bool) -> None:
+    """A pass without training: the script replays the past itself, which is right from stock's state alone."""
+    import torch
+
+    if own.epoch == loaded.note["epoch"]:
+        loader.set_epoch(loader.iteration - own.epoch)
+    if has_set_generator:
+        generator = loaders.generator_of(loader)
+        generator.set_state(loaded.stock_generator)
         if loader.generator is generator:  # from which the workers' seed is drawn first
             torch.empty((), dtype=torch.int64).random_(generator=generator)
-        for _ in _sampler_of(loader):
+        # Accelerate's loaders stay a batch ahead.
+        for _ in itertools.islice(loaders.batch_sampler_of(loader), own.batches + 1 if own.was_left else None):
             pass
 
 
 def _note(loader: Any) -> dict[str, Any] | None:
     """An epoch that is under way is noted by its start, from which a script skips to where it was."""
+    from accelerate import PartialState
+
     if (order := _order_of(loader)) is None:
         return None
-    own = order.unfinished
-    if own is None and order.restored and not order.has_trained:
-        return order.restored.note
-    note = {"identity": _identity(loader), "epoch": loader.iteration, "generator": _generator_state(loader)}
-    if own is None:
-        return note | {"torchs": None, "advances": loader.iteration > 0}
-    advances = own.advances or own.loader() is loader
-    if own.is_at_last_batch:
-        return note | {"epoch": own.epoch + 1 if advances else loader.iteration, "torchs": None, "advances": advances}
-    return note | {"epoch": own.epoch, "generator": own.generator, "torchs": own.torchs, "advances": advances}
-
-
-def _identity(loader: Any) -> list[int | None]:
-    """A script that resumes with another seed or other data wants another order."""
-    sampler, generator = _sampler_of(loader), _generator_of(loader)
-    seed = getattr(sampler, "initial_seed", None) if generator is None else generator.initial_seed()
-    return [len(sampler), seed]
+    if order.loaded:
+        return order.loaded.note
+    own, epoch, generator, torchs = order.unfinished, loader.iteration, loaders.generator_state(loader), None
+    advances = epoch > 0 if own is None else own.advances or own.loader() is loader
+    if own and not own.is_at_last_batch:
+        epoch, generator, torchs = own.epoch, own.generator, own.torchs
+    elif own and advances:
+        epoch = own.epoch + 1
+    if not PartialState().is_local_main_process:  # the others take its generator as each pass begins
+        return {"torchs": torchs}
+    was_left = own is not None and own.was_left and not own.is_at_last_batch
+    note = {"identity": loaders.identity(loader), "epoch": epoch, "generator": generator, "torchs": torchs}
+    return note | {"advances": advances, "was_left": was_left}
 
 
 def _order_of(loader: Any) -> _Order | None:
-    """None for a loader that the fix does not know, or that is not shuffled."""
-    if coverage.unknown_class(loader, *LOADERS) or loader.use_stateful_dataloader:
-        return None
-    sampler = _sampler_of(loader)
-    return None if coverage.unknown_class(sampler, _SEEDABLE, *_DRAWING) else _orders.setdefault(sampler, _Order())
-
-
-def _warn_if_it_goes_by_the_epoch(loader: Any) -> None:
-    outcome = "its epoch starts from 0 unless the script calls the loader's set_epoch"
-    if unknown := coverage.unknown_class(loader, *LOADERS):
-        coverage.covers(FIX, unknown, outcome)
-    elif loader.use_stateful_dataloader:
-        coverage.covers(FIX, "use_stateful_dataloader", outcome)
-    elif parts := [part for part in (_sampler_of(loader), loader.dataset) if hasattr(part, "set_epoch")]:
-        coverage.covers(FIX, coverage.unknown_class(parts[0]), outcome)
-
-
-def _sampler_of(loader: Any) -> Any:
-    """The innermost, which a loader that skips batches shares with the one that it was made of."""
-    import torch
-
-    batches = loader.sampler if isinstance(loader.sampler, torch.utils.data.BatchSampler) else loader.batch_sampler
-    while hasattr(batches, "batch_sampler"):
-        batches = batches.batch_sampler
-    return getattr(batches, "sampler", batches)
-
-
-def _generator_of(loader: Any) -> Any:
-    sampler = _sampler_of(loader)
-    return None if coverage.unknown_class(sampler, *_DRAWING) else sampler.generator
-
-
-def _generator_state(loader: Any) -> Any:
-    generator = _generator_of(loader)
-    return None if generator is None else generator.get_state()
-
-
-def _set_generator(loader: Any, state: Any) -> None:
-    if state is not None:
-        _generator_of(loader).set_state(state)
+    return _orders.setdefault(loaders.sampler_of(loader), _Order()) if loaders.is_known_and_shuffled(loader) else None

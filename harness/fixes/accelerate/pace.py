@@ -31,7 +31,7 @@ class Pace(NamedTuple):
 class _Loaded:
     note: dict[str, Any]
     state: Any  # as it was loaded
-    rows: int | None
+    loaders: list[Any]
 
 
 def note_of(given: dict[str, Any]) -> list[dict[str, Any] | None] | None:
@@ -49,7 +49,7 @@ def load(upstream: Wrapper, *arguments: Any, **keywords: Any) -> Any:
         if not _ticks_for_each_process(scheduler):
             continue
         if note := saved.get(index):
-            vars(scheduler)[_MARK] = _Loaded(note, _state(scheduler), _rows_in_a_step(given["dataloaders"]))
+            vars(scheduler)[_MARK] = _Loaded(note, _state(scheduler), given["dataloaders"])
         elif (savers := len(notes.state_files(given["input_dir"]))) not in (0, _processes()):
             _leave(savers, "so the checkpoint's files suggest, and it was saved without this fix")
     return result
@@ -99,10 +99,11 @@ def _settle(inner: Any, loaded: _Loaded) -> Pace | None:
     elif not _saves_its_lengths(inner):
         return _leave(saved.ticks, f"the fix does not cover the class {_class_of(inner)}")
     # By Accelerate's design a tick is one process's batch. That is a loss only where a step is still the same.
-    if loaded.rows is None or note["rows"] is None:
+    rows = _rows_in_a_step(loaded.loaders)
+    if rows is None or note["rows"] is None:
         return _leave(saved.ticks, "no prepared loader says how large the global batch is")
-    if loaded.rows != note["rows"]:
-        return _leave(saved.ticks, f"the global batch has changed as well, from {note['rows']} to {loaded.rows}")
+    if rows != note["rows"]:
+        return _leave(saved.ticks, f"the global batch has changed as well, from {note['rows']} to {rows}")
     return saved
 
 

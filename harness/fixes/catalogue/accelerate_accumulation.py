@@ -12,20 +12,33 @@ from harness.fixes.accelerate import notes
 from harness.fixes.patching import Fix, Wrapper
 
 _NAME = "accelerate-accumulation"
+# Until the first micro-batch: the count that was loaded, and the accumulation that it was counted under.
+_loaded: dict[str, int] = {}
 
 
-def _accumulation(*_: Any) -> int:
+def _note(*_: Any) -> int:
     from accelerate.state import GradientState
 
-    return GradientState().num_steps
+    return _loaded.get("accumulation") or GradientState().num_steps
 
 
 def _load(upstream: Wrapper, *arguments: Any, **keywords: Any) -> Any:
     attributes = upstream(*arguments, **keywords)
+    _loaded.clear()
     saved = notes.read_note(_NAME, notes.named(upstream, arguments, keywords)["input_dir"])
-    if saved not in (None, _accumulation()) and "step" in attributes:
-        attributes["step"] = attributes["step"] // saved * _accumulation()
+    if saved and "step" in attributes:
+        _loaded.update(count=attributes["step"], accumulation=saved)
     return attributes
+
+
+def _count(upstream: Wrapper, accelerator: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Not at the load, since a script may set its accumulation, or the count, after that."""
+    if _loaded:
+        count, saved, now = _loaded["count"], _loaded["accumulation"], accelerator.gradient_state.num_steps
+        if accelerator.step == count and saved != now and count % now:
+            accelerator.step = count // saved * now
+        _loaded.clear()
+    return upstream(accelerator, *arguments, **keywords)
 
 
 FIX = Fix(
@@ -37,5 +50,10 @@ FIX = Fix(
     ),
     package="accelerate",
     tested=notes.TESTED,
-    wraps_on_import={notes.SAVE: notes.noting(_NAME, _accumulation), notes.LOAD: _load},
+    only_around=(notes.SAVE, notes.LOAD),
+    wraps_on_import={
+        notes.SAVE: notes.noting(_NAME, _note),
+        notes.LOAD: _load,
+        "accelerate.accelerator:Accelerator._do_sync": _count,
+    },
 )

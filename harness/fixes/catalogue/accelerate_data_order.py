@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from harness.fixes.accelerate import notes, order
+from harness.fixes.accelerate import loaders, notes, order
 from harness.fixes.patching import Fix
 
 FIX = Fix(
@@ -13,10 +13,10 @@ FIX = Fix(
     can_matter=lambda scenario: False,  # the harness supplies a scenario's batches
     package="accelerate",
     tested=notes.TESTED,
+    only_around=(notes.SAVE, notes.LOAD),
     wraps_on_import={
         notes.SAVE: notes.noting(order.FIX, order.note_of),
         notes.LOAD: order.load,
-        "accelerate.accelerator:Accelerator.backward": order.backward,
     }
-    | {f"{loader}.__iter__": order.iterate for loader in order.LOADERS},
+    | {f"{loader}.__iter__": order.iterate for loader in loaders.CLASSES},
 )

@@ -12,6 +12,7 @@ FIX = Fix(
     can_matter=lambda scenario: scenario.prepares_scheduler and len({phase.ranks for phase in scenario.phases}) > 1,
     package="accelerate",
     tested=notes.TESTED,
+    only_around=(notes.SAVE, notes.LOAD),
     wraps_on_import={
         notes.SAVE: notes.noting(pace.FIX, pace.note_of),
         notes.LOAD: pace.load,
