@@ -45,6 +45,7 @@ def test_the_sample_gives_trainers_run():
 def test_the_sample_runs(session):
     advice = try_plan(plan_check(SAMPLE, Choices(start={"dp": 1}, target={}, model="mlp")), session, Listener())
     assert advice.exit_status == 0, wording.verdict_lines(advice)
+    assert "under Trainer keeps this run's state" in wording.verdict_lines(advice)[0]
     assert [step.lr[0] for step in advice.stock.steps] == pytest.approx([0, 2e-4, 4e-4, 6e-4, 8e-4, 1e-3])
 
 

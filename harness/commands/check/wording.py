@@ -47,6 +47,8 @@ def verdict_lines(advice: Advice) -> list[str]:
 def _findings(advice: Advice) -> list[str]:
     stock, fixed, scenario = advice.stock, advice.fixed, advice.plan.case.scenario
     deepspeed = f"Stock DeepSpeed {advice.environment['deepspeed']}"
+    if scenario.frontend != "deepspeed":  # the defect may be the front end's
+        deepspeed += f" under {scenario.frontend.capitalize()}"
     if stock.verdict == "passed":
         warned = " See the warnings." if advice.notes.warnings else ""
         limit = ', in all but what is under "Not checked"' if advice.notes.unchecked else ""
