@@ -1,10 +1,13 @@
 """What is found of a script's state, given the objects that the hooks saw it make."""
 
+import types
+
 import pytest
 import torch
 
 from harness.drivers.script import digests, saves
 from harness.drivers.script.census import Census
+from harness.drivers.script.passes import Forward
 
 
 class Lookahead:
@@ -21,6 +24,13 @@ class WeightEMA:
 
     def state_dict(self):
         return {"shadow": self.shadow}
+
+
+class UnsavedEMA:
+    def __init__(self, model):
+        self.model, self.decay, self.smoothed_loss = model, 0.9, torch.ones(())
+        self.shadow = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+        self.backup = dict(self.shadow)
 
 
 class PlateauScheduler:
@@ -58,6 +68,21 @@ def test_objects_of_the_scripts_own_classes_are_found(census, model, optimizer):
     assert [value for (_, state), value in values.items() if state == "bad_epochs"] == [
         *scheduler.state_dict().values()
     ]
+
+
+def test_an_average_that_cannot_be_saved_is_found(census, model):
+    average = UnsavedEMA(model)
+    found = [piece.key[0] for piece in census.state(0) if piece.key[0].startswith("UnsavedEMA")]
+    assert found == [f"UnsavedEMA: shadow.{name}" for name in average.shadow]
+
+
+def test_a_batch_in_an_object_of_its_own_is_seen(model):
+    batch = types.SimpleNamespace(store={"images": torch.zeros(2, 3)}, model=model)
+    before = Forward.of(model, [(batch,), {}])
+    batch.store["images"][1] = 1
+    after = Forward.of(model, [(batch,), {}])
+    assert (before.inputs != after.inputs, before.samples[0] == after.samples[0]) == (True, True)
+    assert Forward.of(model, [("only text",), {}]).inputs == ""
 
 
 def test_averages_that_cannot_be_told_apart_are_named(census, model):

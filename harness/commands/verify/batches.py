@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from harness.commands.verify import cures, generators
-from harness.commands.verify.recording import Outcome, Parting, Recording, on_ranks
+from harness.commands.verify.recording import Outcome, Parting, Recording, counterparts, on_ranks
 from harness.results import Difference
 
 _BATCH = "<batch>"
@@ -14,10 +14,7 @@ _BATCH = "<batch>"
 
 def compare(first: Recording, resumed: Recording, position: int) -> Parting | None:
     """Each rank's inputs in the compared update at `position`."""
-    pairs = [
-        (one.compared[position], other.compared[position])
-        for one, other in zip(first.ranks, resumed.ranks, strict=True)
-    ]
+    pairs = counterparts(first, resumed, position)
     ranks = [rank for rank, (due, got) in enumerate(pairs) if due.inputs != got.inputs]
     if not ranks:
         return None

@@ -5,7 +5,15 @@ from __future__ import annotations
 import json
 
 from harness.commands.verify import batches, generators, rates
-from harness.commands.verify.recording import Outcome, Parting, Recording, on_ranks, shared_positions, side_model
+from harness.commands.verify.recording import (
+    Outcome,
+    Parting,
+    Recording,
+    counterparts,
+    on_ranks,
+    shared_positions,
+    side_model,
+)
 from harness.commands.verify.states import StateComparer
 from harness.results import Difference
 from harness.state import names
@@ -46,8 +54,8 @@ def _same_layout(first: Recording, resumed: Recording, with_numbers: bool, outco
             return parting
     generators.note_the_harmless(first, resumed, outcome)
     updates = [update for rank in first.ranks for update in rank.compared]
-    if not any(update.inputs for update in updates):
-        outcome.not_compared.append("the batches: no call of a torch module was seen, as inside a compiled function")
+    if not any(digest for update in updates for digest in update.inputs):
+        outcome.not_compared.append("the batches: no module was seen to get a tensor, as inside a compiled function")
     if not any(update.losses for update in updates):
         outcome.not_compared.append("the losses: no backward pass from a single number was seen")
     return None
@@ -61,15 +69,17 @@ def _other_layout(first: Recording, resumed: Recording, outcome: Outcome) -> Par
     for position in shared_positions(first, resumed):
         due = first.ranks[0].compared[position]
         outcome.elements += len(due.rates)
-        if parting := batches.compare_global(first, resumed, due.step, outcome) or rates.compare(
-            first, resumed, position
+        if parting := (
+            batches.compare_global(first, resumed, due.step, outcome)
+            or _modes(first, resumed, position)
+            or rates.compare(first, resumed, position)
         ):
             return parting
     return None
 
 
 def _modes(first: Recording, resumed: Recording, position: int) -> Parting | None:
-    due, got = ([rank.compared[position] for rank in run.ranks] for run in (first, resumed))
+    due, got = zip(*counterparts(first, resumed, position), strict=True)
     ranks = [rank for rank in range(len(due)) if due[rank].is_training != got[rank].is_training]
     if not ranks:
         return None

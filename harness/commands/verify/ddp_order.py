@@ -5,8 +5,11 @@ So a resumed run's first gradient is rounded otherwise than the uninterrupted ru
 
 from __future__ import annotations
 
+import math
+
 from harness.commands.verify.continuation import check_continuation
 from harness.commands.verify.recording import Outcome, Parting, Recording
+from harness.results import Difference
 
 _FIRST_STEPS = 2  # with `static_graph`, the first layout lasts a step longer
 
@@ -17,8 +20,10 @@ def apart_from_the_order(first: Recording, resumed: Recording, parting: Parting)
         return None
     due, got = (run.ranks[0].compared[parting.update] for run in (first, resumed))
     # A sum of n terms is off by n roundings of their sizes, and the ranks' gradients are larger than their mean.
-    bound = len(first.ranks) ** 2 * due.gradient_rounding * due.gradient_norm
-    if not 0 < abs(got.gradient_norm - due.gradient_norm) <= bound:
+    rounding = len(first.ranks) ** 2 * due.gradient_rounding
+    if not 0 < abs(got.gradient_norm - due.gradient_norm) <= rounding * due.gradient_norm:
+        return None
+    if not all(_rounding_reaches(found, first, rounding) for found in parting.differences):
         return None
     outcome = check_continuation(first, resumed, with_numbers=False)
     outcome.not_compared.append(
@@ -26,3 +31,15 @@ def apart_from_the_order(first: Recording, resumed: Recording, parting: Parting)
         "ranks in another order in a process's first step, which changes the rounding. With two ranks all is compared"
     )
     return outcome
+
+
+def _rounding_reaches(difference: Difference, first: Recording, rounding: float) -> bool:
+    """It changes no count, and an option only as far as one that the optimizer works out from the gradient."""
+    expected, actual = difference.expected, difference.actual
+    if difference.kind != "values":
+        return False
+    if not isinstance(expected, float) or not isinstance(actual, float):
+        return difference.param in first.trained and isinstance(expected, str)  # a tensor's digest
+    if expected.is_integer() and actual.is_integer():
+        return False
+    return difference.param in first.trained or math.isclose(expected, actual, rel_tol=rounding)

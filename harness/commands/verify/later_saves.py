@@ -18,7 +18,11 @@ _OF_THE_CLOCK = {
     *("time", "times", "timestamp", "date", "elapsed", "sec", "second", "seconds", "runtime", "duration", "walltime"),
     *("throughput", "speed", "pid"),
 }
-_OF_THE_COMMAND = {"args", "arguments", "argv", "config", "cfg", "hparams", "hyper"}
+_OF_THE_COMMAND = {
+    *("args", "arguments", "argv", "config", "conf", "cfg", "hparams", "hyper", "options", "opts", "flags", "settings")
+}
+_OF_A_RESUME = {"resume", "resumed", "restart", "restarts"}
+_OF_A_PATH = {"ckpt", "checkpoint", "path", "dir", "load", "from"}
 _OF_A_GENERATOR = {"rng", "random", "generator", "generators"}
 _OF_A_LOG = {"log", "logs", "history", "metrics", "results", "stats", "summary"}
 _WORDS_OF_NUMPYS_STATE = 624
@@ -38,6 +42,10 @@ def compare_later_saves(first: Recording, resumed: Recording, outcome: Outcome) 
             "was not restored, or it saves by the clock"
         )
         return Parting(first.last_step, cause, [Difference(first.later_files[0], "file", kind="missing")])
+    else:
+        outcome.not_compared.append(
+            "anything that the script neither saves nor uses in a step, such as an EMA in a dict"
+        )
     differences, other_generators = [], _other_generators(first, resumed)
     for names in _pairs(first, resumed, outcome):
         paths = first.out / names[0], resumed.out / names[1]
@@ -104,10 +112,12 @@ def _excuse(file: Path, path: tuple[str, ...], difference: Difference, other_gen
     field = _words(*[part for part in path if not part.isdigit()][-1:])
     if field & _OF_THE_CLOCK and not (are_whole and field & {"step", "steps"}):
         return "that is a time"
-    if _words(*path[:1], file.stem.rpartition("_")[2]) & _OF_THE_COMMAND:
+    if _words(*path, file.stem.rpartition("_")[2]) & _OF_THE_COMMAND or field & _OF_A_RESUME:
         return "that is a record of the command"
     if file.suffix == ".json" and _words(file.stem, *path[:1]) & _OF_A_LOG:
         return "that is a log"
+    if None in values and any(isinstance(value, str) for value in values) and field & _OF_A_PATH:
+        return "that is a path"
     if all(isinstance(value, str) and not value.startswith("torch.") for value in values):  # a dtype is no text
         return "that is text, such as a path or a date"
     return None

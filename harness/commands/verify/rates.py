@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from harness.commands.verify import cures
-from harness.commands.verify.recording import Outcome, Parting, Recording, on_ranks, shared_positions
+from harness.commands.verify.recording import Outcome, Parting, Recording, counterparts, on_ranks, shared_positions
 from harness.drivers.script.journal import Update
 from harness.results import Difference
 from harness.state import names
@@ -26,11 +26,7 @@ def first_parting(first: Recording, resumed: Recording) -> Parting | None:
 
 
 def compare(first: Recording, resumed: Recording, position: int) -> Parting | None:
-    """Of the compared update at `position`. At another layout, rank 0 says what is due."""
-    pairs = [
-        (first.ranks[rank if first.layout == resumed.layout else 0].compared[position], own.compared[position])
-        for rank, own in enumerate(resumed.ranks)
-    ]
+    pairs = counterparts(first, resumed, position)
     ranks = [rank for rank, (due, got) in enumerate(pairs) if not _are_equal(due.rates, got.rates)]
     if not ranks:
         return None

@@ -84,6 +84,14 @@ def shared_positions(first: Recording, resumed: Recording) -> range:
     return range(min(len(rank.compared) for run in (first, resumed) for rank in run.ranks))
 
 
+def counterparts(first: Recording, resumed: Recording, position: int) -> list[tuple[Update, Update]]:
+    """For each resumed rank, the update that is due and the one it made. At another layout, rank 0's is due."""
+    return [
+        (first.ranks[rank if first.layout == resumed.layout else 0].compared[position], own.compared[position])
+        for rank, own in enumerate(resumed.ranks)
+    ]
+
+
 def side_model(name: str) -> str:
     """The model that a parameter belongs to. Empty for the main one."""
     model, separator, _ = name.removeprefix("<extra state of ").partition(SIDE_MODEL)

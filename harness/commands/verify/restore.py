@@ -20,7 +20,7 @@ from harness.state.snapshot import Snapshot
 
 def check_restore(first: Recording, resumed: Recording) -> Outcome:
     left_out = [item for run in (first, resumed) for rank in run.ranks for item in rank.start.left_out]
-    outcome = Outcome(not_compared=left_out)
+    outcome = Outcome(not_compared=left_out, warnings=list(first.ranks[0].start.warnings))
     if first.layout == resumed.layout:
         comparison = _compare_each_rank(first, resumed)
     else:

@@ -12,7 +12,7 @@ import torch
 
 from harness.drivers.script import unhooked
 from harness.drivers.script.journal import SIDE_MODEL
-from harness.engines.deepspeed import internals
+from harness.engines.deepspeed import cpu_adam, internals
 from harness.engines.deepspeed.capture import Capture
 from harness.engines.torch.capture import TorchCapture
 from harness.state import names
@@ -54,6 +54,11 @@ class Census:
     def ddp_gradients(self) -> list[torch.Tensor]:
         models = self._alive(torch.nn.parallel.DistributedDataParallel)
         return [own.grad for model in models for own in model.parameters() if own.grad is not None]
+
+    def round_as_after_a_load(self) -> list[str]:
+        """The one thing that the hooks change. Returns the note on it, if there was anything to change."""
+        changed = [engine for engine in self._training_engines() if cpu_adam.forget_powers(engine)]
+        return [cpu_adam.NOTE] if changed else []
 
     def left_out(self) -> list[str]:
         idle = [engine for engine in self._engines.values() if engine not in self._training_engines()]
@@ -98,10 +103,11 @@ class Census:
         return torchs + sorted(others, key=lambda own: (places.get(id(own.optimizer), 0), type(own).__name__))
 
     def _averages(self) -> dict[str, list[Any]]:
-        """By their class."""
+        """What each keeps, by its class."""
         averages: dict[str, list[Any]] = {}
         for own in filter(unhooked.is_average, self._found.values()):
-            averages.setdefault(type(own).__name__, []).append(own)
+            if kept := unhooked.kept_by_an_average(own):
+                averages.setdefault(type(own).__name__, []).append(kept)
         return averages
 
     def _alive(self, kind: type) -> list[Any]:

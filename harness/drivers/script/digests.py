@@ -7,6 +7,7 @@ import math
 import pickle
 import random
 from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy
@@ -27,16 +28,25 @@ _FINGERPRINT_ELEMENTS = 64
 _DEEPEST_INPUT = 6
 
 
-def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in a model's arguments or in its result, each with its place."""
+def tensors_in(value: Any) -> dict[str, torch.Tensor]:
+    """Those in a model's arguments or in its result, by their places.
+
+    Objects are opened only if there is none outside them: one beside the batch may lead to any part of the script.
+    """
+    return dict(_tensors_in(value, opens_objects=False)) or dict(_tensors_in(value, opens_objects=True))
+
+
+def _tensors_in(value: Any, opens_objects: bool, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield path, value
     elif depth < _DEEPEST_INPUT:
         if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
             value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        elif opens_objects and not callable(value) and not isinstance(value, Mapping | list | tuple | ModuleType):
+            value = getattr(value, "__dict__", None)
         if isinstance(value, Mapping | list | tuple):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from tensors_in(item, f"{path}.{key}", depth + 1)
+                yield from _tensors_in(item, opens_objects, f"{path}.{key}", depth + 1)
 
 
 def of_inputs(inputs: dict[str, torch.Tensor]) -> str:

@@ -64,6 +64,7 @@ class Start:
     set_generators: list[str]  # the states that the script has given torch's CPU generator
     have_weights_moved: bool = True  # since before step 1
     has_called_load_state: bool = False  # Accelerate's
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -75,7 +76,7 @@ class Update:
     rates: list[float]
     generators_before: dict[str, str]
     generators_after: dict[str, str] = field(default_factory=dict)
-    inputs: list[str] = field(default_factory=list)  # a digest for each call of a model
+    inputs: list[str] = field(default_factory=list)  # a digest for each call of a model, empty if it got no tensor
     samples: list[str] = field(default_factory=list)  # a digest for each row of each call's first input
     sample_shapes: list[list[int]] = field(default_factory=list)
     is_training: bool = True

@@ -30,14 +30,15 @@ class Forward:
     @classmethod
     def of(cls, module: torch.nn.Module, arguments: Any) -> Forward | None:
         """None for a call that no gradient can reach."""
-        tensors = dict(digests.tensors_in(arguments))
+        tensors = digests.tensors_in(arguments)
         if not any(tensor.requires_grad for tensor in itertools.chain(tensors.values(), module.parameters())):
             return None
         inputs = {path: own for path, own in tensors.items() if own.grad_fn is None}
         inputs = {path: own for path, own in inputs.items() if not isinstance(own, torch.nn.Parameter)}
         # A loss module gets the labels, which are no samples.
         samples, shape = digests.of_samples(inputs) if len(inputs) == len(tensors) else ([], [])
-        return cls(digests.of_inputs(inputs), samples, shape, module.training, digests.of_generators())
+        digest = digests.of_inputs(inputs) if inputs else ""
+        return cls(digest, samples, shape, module.training, digests.of_generators())
 
 
 @dataclass

@@ -126,7 +126,7 @@ class Watcher:
             if unreached:  # the graph may outlive the step, and must not keep its state alive
                 self._passes.reached.add(unreached.pop())
 
-        for _, tensor in digests.tensors_in(result):
+        for tensor in digests.tensors_in(result).values():
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(reached)
 
@@ -134,7 +134,7 @@ class Watcher:
     def backward_begins(self, tensors: Any) -> None:
         self._look_for_a_save()
         self._passes.has_gradients = True
-        self._passes.losses += [own.item() for _, own in digests.tensors_in(tensors) if own.numel() == 1]
+        self._passes.losses += [own.item() for own in digests.tensors_in(tensors).values() if own.numel() == 1]
 
     @_guarded
     def backward_ends(self) -> None:
@@ -239,6 +239,7 @@ class Watcher:
             set_generators=self._set_generators,
             have_weights_moved=self._is_resumed or digests.of_weights(state) != self._first_weights,
             has_called_load_state=self.has_called_load_state,
+            warnings=[] if self._is_resumed else self.census.round_as_after_a_load(),
         )
         self._write(start)
 

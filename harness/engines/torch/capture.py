@@ -24,8 +24,8 @@ class TorchCapture:
     """The pieces are views of the live tensors: write them down or copy them before the next step.
 
     `models` are by the prefix that their parameters' names get. A parameter that an optimizer holds is its own master.
-    `wrappers` keep a `state` of their own for an optimizer's parameters. `averages` are by prefix too, and all in
-    their `state_dict()` counts as frozen weights.
+    `wrappers` keep a `state` of their own for an optimizer's parameters. `averages` has what each EMA keeps, by prefix
+    too, and all of that counts as frozen weights.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class TorchCapture:
         schedulers: Sequence[Any] = (),
         scalers: Sequence[Any] = (),
         wrappers: Sequence[Any] = (),
-        averages: dict[str, Any] | None = None,
+        averages: dict[str, dict[str, Any]] | None = None,
     ) -> None:
         self.rank, self.models, self.optimizers = rank, models, optimizers
         self.schedulers, self.scalers = schedulers, scalers
@@ -68,7 +68,7 @@ class TorchCapture:
             for name, buffer in persistent_buffers(model).items():
                 pieces += self._weight(prefix + name, names.BUFFER, buffer)
         for prefix, average in self.averages.items():
-            pieces += [self._piece((prefix + name, names.FROZEN), part) for name, part in self._saved_parts(average)]
+            pieces += [self._piece((prefix + name, names.FROZEN), part) for name, part in self._parts(average)]
         return pieces
 
     def _weight(self, name: str, state: str, tensor: torch.Tensor) -> list[Piece]:
@@ -103,11 +103,11 @@ class TorchCapture:
             (names.LOSS_SCALER, self.scalers),
         ):
             for number, owner in enumerate(owners, 1):
-                for field, part in self._saved_parts(owner):
+                for field, part in self._parts(saved_fields(owner)):
                     yield (f"{_numbered(kind[:-1], number)}>", field), part
 
-    def _saved_parts(self, owner: Any) -> Iterator[tuple[str, Any]]:
-        for field, value in _saved_fields(owner).items():
+    def _parts(self, fields: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        for field, value in fields.items():
             yield from parts_of(field, value, self._own_parts)
 
     def _piece(self, key: Key, value: Any) -> Piece:
@@ -118,10 +118,10 @@ class TorchCapture:
         return Piece(key, dense, Region(self.rank, 0, dense.numel()))
 
 
-def _saved_fields(owner: Any) -> dict[str, Any]:
+def saved_fields(owner: Any) -> dict[str, Any]:
     """What its `state_dict()` holds that is not read from the live objects."""
     try:
-        saved = owner.state_dict()
+        saved = dict(owner.state_dict())
     except Exception as error:  # ZeroRedundancyOptimizer, for one, must be consolidated first
         return {"state_dict()": Unreadable(f"<a call that raises {type(error).__name__}>")}
     if not isinstance(owner, torch.optim.Optimizer):

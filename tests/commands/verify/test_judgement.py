@@ -211,6 +211,8 @@ def test_another_layout_is_judged_by_the_global_batch(first, tmp_path):
         ({"time_step": 7}, {"time_step": 4}, "failed"),
         ({"loader_rng": torch.zeros(3).byte()}, {"loader_rng": torch.ones(3).byte()}, "failed"),
         ({"rng": (3, (1, 2), None)}, {"rng": (3, (1, 5), None)}, "passed"),
+        ({"opt": {"resume": False, "ckpt": None}}, {"opt": {"resume": True, "ckpt": "last.pt"}}, "passed"),
+        ({"meta": {"options": {"epochs": 1}}}, {"meta": {"options": {"epochs": 2}}}, "passed"),
         ({"step_times": [1.5]}, {"step_times": [2.5]}, "passed"),
         ({"wallTime": 1.5}, {"wallTime": 2.5}, "passed"),
         ({"args": {"resume": None}}, {"args": {"resume": "last.pt"}}, "passed"),
@@ -298,6 +300,12 @@ def test_state_that_one_rank_holds_is_compared_at_another_layout(tmp_path):
     assert "such as 0.weight, was not restored" in verdict(first, record(tmp_path / "lost", 4, 3, held_by(None))).reason
 
 
+def test_the_mode_is_compared_at_another_layout(first, tmp_path):
+    resumed = record(tmp_path / "resumed", 4, ranks=3)
+    resumed.ranks[2].updates[0].is_training = False
+    assert verdict(first, resumed).reason.startswith("in step 4 on rank 2, the model is in evaluation mode")
+
+
 def test_ranks_that_share_their_samples_after_a_move_fail(first, tmp_path):
     resumed = record(tmp_path / "resumed", 4, ranks=3)
     for own in resumed.ranks:
@@ -328,8 +336,11 @@ def test_ddps_order_excuses_only_a_gradient_that_is_rounded_otherwise(tmp_path, 
     first, resumed = record(tmp_path / "first", 1, ranks=3), record(tmp_path / "resumed", 4, ranks=3)
     due, got = first.ranks[0].compared[0], resumed.ranks[0].compared[0]
     due.gradient_norm, due.gradient_rounding, got.gradient_norm = 1.0, 2**-23, norm
-    got.state["w"]["fp32"] = tensor("other")
+    due.state["0.weight"], got.state["0.weight"] = {"fp32": tensor("one")}, {"fp32": tensor("other")}
     assert verdict(first, resumed).verdict == outcome
+    got.state["<scheduler>"]["last_epoch"] = 1
+    assert verdict(first, resumed).verdict == "failed"
+    got.state["<scheduler>"]["last_epoch"] = 4
     resumed.ranks[0].compared[2].rates = [0.1]
     assert verdict(first, resumed).verdict == "failed"
 

@@ -3,7 +3,9 @@
 import pytest
 from script_runs import verify
 
+from harness.engines.deepspeed import cpu_adam
 from harness.report import text
+from harness.scenario.cases import case_of
 
 pytestmark = pytest.mark.nightly
 
@@ -38,6 +40,7 @@ class Counting(torch.optim.Optimizer):
 
 sgd = Counting(sgd)
 """
+IMPORTS_FOR_OPS = "from harness.engines.deepspeed import ops\nfrom harness.scenario.cases import case_of\n"
 HEALTHY = {
     "wraps-an-optimizer": {"scheduler = torch": WRAPPER + "scheduler = torch"},
     "warms-up-and-evaluates-with-gradients-on": {
@@ -80,6 +83,26 @@ def test_the_step_with_which_deepspeed_allocates_state_is_not_counted(tmp_path):
     }
     result = verify(tmp_path, "deepspeed", edits)
     assert result.exercised["saved_after_step"] == 3, text.failure_lines(result)
+
+
+def test_the_rounding_of_deepspeeds_cpu_adam_is_no_failure(tmp_path, session):
+    keys = {
+        "optimizer": {"type": "adamw"},
+        "kernels": "native",
+        "phases": [{"zero": 2, "dp": 1}],
+        "deepspeed": {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}},
+    }
+    session.prepare(case_of(keys))  # which compiles the kernel once for all tests
+    edits = {
+        "torch.manual_seed(": f"{IMPORTS_FOR_OPS}ops.import_built(case_of({keys})[0].scenario)\ntorch.manual_seed(",
+        "torch.optim.AdamW": "deepspeed.ops.adam.DeepSpeedCPUAdam",
+        '"stage": args.zero': '"stage": 2, "offload_optimizer": {"device": "cpu"}',
+        "8, 12": "24, 4",
+        "% 3 == 0": "% 20 == 0",
+    }
+    result = verify(tmp_path, "deepspeed", edits)
+    assert result.verdict == "passed", text.failure_lines(result)
+    assert result.warnings == [cpu_adam.NOTE]
 
 
 def test_a_script_that_does_not_repeat_itself_is_neither_passed_nor_blamed(tmp_path):
