@@ -22,7 +22,7 @@ def draw_phases(draw: Draw, tp: int, max_ranks: int, precision: str) -> list[dic
 
 def with_changes(draw: Draw, phases: list[dict[str, Any]], frontend: str) -> list[dict[str, Any]]:
     """Some resumed phases get another clip, an older save, or only a part of their save."""
-    parts = [{"optimizer_states": False}, {"scheduler_states": False}, {"module_only": True}]
+    parts: list[dict[str, Any]] = [{"optimizer_states": False}, {"scheduler_states": False}, {"module_only": True}]
     changed = phases[:1]
     for index, phase in enumerate(phases[1:], 1):
         load = draw(choice(parts)) if frontend == "deepspeed" and draw(sometimes(5)) else {}
