@@ -60,7 +60,8 @@ def load_checkpoint(
 def _may_load_alone(engine: Any, options: dict[str, Any]) -> bool:
     """Where a rank gets the whole model with no help, a script may load on that rank only, as to export the best."""
     stage = engine.zero_optimization_stage()
-    return not engine.load_universal_checkpoint() and (stage == 0 or (stage < 3 and options.get("load_module_only")))
+    has_whole_weights = stage == 0 or (stage < 3 and bool(options.get("load_module_only")))
+    return has_whole_weights and not engine.load_universal_checkpoint()
 
 
 def _is_of_another_layout(engine: Any, load_dir: Path, tag: Any) -> bool:

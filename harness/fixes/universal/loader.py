@@ -110,9 +110,10 @@ class Loader:
 
     def _dtype_of_state(self, master: Master, key: str) -> torch.dtype:
         """That of the live weights, unless the optimizer chose another: for codes, or to save memory."""
-        name = self.fit.first_holder(master)
+        name, group = self.fit.first_holder(master), self.base.param_groups[master.group]
         saved = self.fit.dtype_of(name, key)
-        is_chosen = kernels.is_users(self.base) and saved != self.fit.dtype_of(name, MASTER)
+        is_made_by_zero = self.checkpoint.zero and group.get("use_muon")  # in the type of its gradients
+        is_chosen = kernels.is_users(self.base) and not is_made_by_zero and saved != self.fit.dtype_of(name, MASTER)
         if is_chosen or not saved.is_floating_point:
             return saved
         # DeepSpeed's CPU Adam may keep fp32 moments beside bf16 weights.
