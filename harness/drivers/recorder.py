@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import time
 from collections.abc import Container, Iterable
 
@@ -69,10 +70,10 @@ class Recorder:
             self._unchecked, self._may_be_removing = 0, True
 
     def write_answers(self, moment: str) -> None:
-        """They are few, so the checks are not waited for."""
+        """They are small, so they get no files of their own and the checks are not waited for."""
         if moment in self._moments:
             with stage("capturing", "harness"):
-                self.writer.finish(moment, self.engine.answers())
+                RecordWriter(self.writer.folder, self.writer.rank, sys.maxsize).finish(moment, self.engine.answers())
 
     def _wait_for_room(self) -> None:
         """The runner removes checked records while the ranks step. New ones must not pile up beside them."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from harness.bounds.prediction import Prediction
+from harness.crashes import cause_of
 from harness.reference import options
 from harness.reference.checked import CheckedStep
 from harness.reference.model import Reference
@@ -57,7 +58,7 @@ class Predictor:
                 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # or bounds would widen
                 return attempt()
             except Exception as error:  # the ranks may have left it too little memory
-                cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+                cause = cause_of(error).partition("\n")[0][:200]
                 self.notes.append(f"the reference ran on the CPU, since on the GPU it raised {cause}")
                 self.device, self._reference = torch.device("cpu"), None
         return attempt()

@@ -12,9 +12,9 @@ from harness.scenario.cases import case_of
 SGD = {"optimizer": {"type": "sgd"}, "phases": [{"zero": 1, "dp": 1, "steps": 1}]}
 PLANTS = """
 def drop_extra_state(phase, rank):
-    from harness.fixes.universal.loader import Loader
+    from harness.fixes.universal.model_file import ModelFile
 
-    Loader._load_extra_states = lambda self: None
+    ModelFile.load_extra_states = lambda self: None
 
 
 def described():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from harness.crashes import cause_of
 from harness.engines.deepspeed import internals
 from harness.engines.deepspeed.capture import Capture
 from harness.engines.deepspeed.platform import import_deepspeed
@@ -78,7 +79,7 @@ class Getters:
             try:
                 answer = self._ask(question)
             except Exception as error:
-                return f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+                return cause_of(error).partition("\n")[0][:200]
         return "None" if answer is None else None
 
     def _answer(self, question: _Question) -> Piece:
