@@ -96,7 +96,8 @@ def _check_load(scenario: Scenario, index: int) -> None:
     if phase.resume == "native" and not (reads_model_file or phase.layout.holds_state_like(source.layout)):
         raise Problem(
             ("phases", index, "resume"),
-            f"a native resume needs the layout that saved, {source}, and this is {phase}; use 'resume: universal'",
+            f"a native resume needs the layout that saved, {source}, and this is {phase}; "
+            "use 'resume: universal' or 'resume: direct'",
         )
     if scenario.frontend == "trainer" and not (phase.load.takes_optimizer and phase.load.takes_scheduler):
         raise Problem(keys, "Trainer's resume_from_checkpoint always loads everything; use 'frontend: deepspeed'")
