@@ -134,8 +134,8 @@ class WatchedRun:
             self._journals.setdefault(path, Journal(path))
         news = [own.read_on() for own in self._journals.values()]
         if problem := next((own.problem for own in self._journals.values() if own.problem), None):
-            crash = self._crash("exception", problem.message)
-            crash.blame, crash.detail = "harness", problem.detail
+            crash = self._crash("exception", without_tensors(problem.message))
+            crash.blame, crash.detail = "harness", without_tensors(problem.detail)
             raise Stopped(crash)
         numbers = [own.joined.rank for own in self.ranks if own.joined]
         if twice := [rank for rank in numbers if numbers.count(rank) > 1]:

@@ -1,4 +1,5 @@
 import pytest
+from recorded_runs import record
 from script_runs import ENVIRONMENT
 
 
@@ -6,3 +7,13 @@ from script_runs import ENVIRONMENT
 def on_a_cpu(monkeypatch):
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def first(tmp_path):
+    return record(tmp_path / "first", 1)
+
+
+@pytest.fixture
+def resumed(tmp_path):
+    return record(tmp_path / "resumed", 4)

@@ -1,90 +1,13 @@
-"""The verdict on recorded runs: a save after step 3, and steps 4 to 6 taken twice."""
+"""The verdict on recorded runs."""
 
 import copy
-import json
 
 import pytest
-import torch
+from recorded_runs import CPU, PYTHON, record, tensor, update, verdict
 
 from harness.commands.verify.judgement import judge
-from harness.commands.verify.recording import RankRecording, Recording
-from harness.drivers.script import digests
-from harness.drivers.script.journal import START, Joined, Start, Update
-from harness.engines.torch.capture import TorchCapture
 from harness.report import html, text
 from harness.results import Report, Result
-from harness.state.records import RecordWriter
-
-CPU, PYTHON = "CPU generator", "Python generator"
-
-
-def model_and_optimizer():
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
-    optimizer = torch.optim.Adam(model.parameters())
-    model(torch.randn(5, 3)).square().sum().backward()
-    optimizer.step()
-    return model, optimizer
-
-
-def tensor(digest):
-    return {"elements": 4, "digest": str(digest), "has_nan": False}
-
-
-def update(step, rank, ranks):
-    samples = [f"sample {6 * step + own}" for own in range(rank, 6, ranks)]
-    return Update(
-        step,
-        weights=f"before {step}",
-        rates=[1 - step / 20],
-        generators_before={CPU: f"{rank} {step - 1}", PYTHON: "unused"},
-        generators_after={CPU: f"{rank} {step}", PYTHON: "unused"},
-        inputs=[" ".join(samples)],
-        samples=samples,
-        sample_shapes=[[3]],
-        losses=[1 / step],
-        state={"w": {"fp32": tensor(step)}, "<scheduler>": {"last_epoch": step}},
-    )
-
-
-def record(folder, first_step, ranks=2, change=lambda rank, model, optimizer: None):
-    folder.mkdir()
-    recording = Recording(folder, [], ["last.pt"])
-    for rank in range(ranks):
-        model, optimizer = model_and_optimizer()
-        with torch.no_grad():
-            change(rank, model, optimizer)
-        state = TorchCapture(rank, {"": model}, [optimizer]).state()
-        RecordWriter(folder, rank).finish(START, state)
-        joined = Joined(rank, ranks, "PyTorch", f"PyTorch DP{ranks}", "cpu", {}, [])
-        updates = [update(step, rank, ranks) for step in range(first_step, 7)]
-        recording.ranks.append(RankRecording(joined, Start(3, digests.of_state(state), [], True, []), updates))
-    return recording
-
-
-@pytest.fixture
-def first(tmp_path):
-    return record(tmp_path / "first", 1)
-
-
-@pytest.fixture
-def resumed(tmp_path):
-    return record(tmp_path / "resumed", 4)
-
-
-def verdict(first, resumed, again=None):
-    result = Result("train.py", layouts=[first.layout, resumed.layout], command=["python", "train.py"])
-    judge(result, first, resumed, lambda: again or copy.deepcopy(resumed))
-    return result
-
-
-def saved_again(run, content, name="last.pt"):
-    run.out.mkdir(exist_ok=True)
-    if name.endswith(".json"):
-        (run.out / name).write_text(json.dumps(content))
-    else:
-        torch.save(content, run.out / name)
-    run.later_files.append(name)
 
 
 def test_equal_runs_pass_and_what_no_second_save_showed_is_said(first, resumed):
@@ -197,59 +120,6 @@ def test_another_layout_is_judged_by_the_global_batch(first, tmp_path):
     for own in resumed.ranks:
         own.updates[0].samples = [f"augmented {sample}" for sample in own.updates[0].samples]
     assert verdict(first, resumed).not_compared[1].startswith("the global batch: none of its samples")
-
-
-@pytest.mark.parametrize(
-    ("one", "other", "outcome"),
-    [
-        ({"ema": torch.zeros(3)}, {"ema": torch.ones(3)}, "failed"),
-        ({"best_loss": 0.5}, {"best_loss": 0.6}, "failed"),
-        ({"ema": {"time_embedding": torch.zeros(3)}}, {"ema": {"time_embedding": torch.ones(3)}}, "failed"),
-        ({"generator": torch.zeros(3)}, {"generator": torch.full([3], 0.5)}, "failed"),
-        ({"{'time_interval': None}": {"best": 0.5}}, {"{'time_interval': None}": {"best": 0.6}}, "failed"),
-        ({"tokens": 7}, {}, "failed"),
-        ({"time_step": 7}, {"time_step": 4}, "failed"),
-        ({"loader_rng": torch.zeros(3).byte()}, {"loader_rng": torch.ones(3).byte()}, "failed"),
-        ({"rng": (3, (1, 2), None)}, {"rng": (3, (1, 5), None)}, "passed"),
-        ({"opt": {"resume": False, "ckpt": None}}, {"opt": {"resume": True, "ckpt": "last.pt"}}, "passed"),
-        ({"meta": {"options": {"epochs": 1}}}, {"meta": {"options": {"epochs": 2}}}, "passed"),
-        ({"step_times": [1.5]}, {"step_times": [2.5]}, "passed"),
-        ({"wallTime": 1.5}, {"wallTime": 2.5}, "passed"),
-        ({"args": {"resume": None}}, {"args": {"resume": "last.pt"}}, "passed"),
-    ],
-)
-def test_a_later_save_is_compared_but_for_times_and_arguments(first, resumed, one, other, outcome):
-    resumed.ranks[0].updates[-1].generators_after[PYTHON] = "other"
-    saved_again(first, one)
-    saved_again(resumed, other)
-    result = verdict(first, resumed)
-    assert result.verdict == outcome
-    assert next(iter(one)) in (result.reason or result.not_compared[-1])
-
-
-@pytest.mark.parametrize(
-    ("name", "key", "outcome"),
-    [("state.json", "tokens", "failed"), ("metrics.json", "tokens", "passed"), ("state.json", "log_history", "passed")],
-)
-def test_json_beside_a_later_save_is_compared_unless_it_is_a_log(first, resumed, name, key, outcome):
-    saved_again(first, {key: 72}, name)
-    saved_again(resumed, {key: 36}, name)
-    result = verdict(first, resumed)
-    assert result.verdict == outcome
-    assert key in (result.reason or result.not_compared[-1])
-
-
-def test_a_resumed_run_must_save_when_the_other_did(first, resumed):
-    saved_again(first, {})
-    assert verdict(first, resumed).reason.startswith("the resumed run did not save last.pt")
-
-
-def test_a_file_that_only_the_resumed_run_overwrites_is_compared(first, resumed):
-    for run in (first, resumed):
-        saved_again(run, {})
-    torch.save({"loss": 0.1}, first.out / "best.pt")
-    saved_again(resumed, {"loss": 0.3}, "best.pt")
-    assert verdict(first, resumed).reason.startswith("the next save differs in loss of best.pt")
 
 
 def test_one_rank_that_ends_early_fails(first, resumed):
