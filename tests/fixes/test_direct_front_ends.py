@@ -75,6 +75,7 @@ def test_trainer_goes_on_with_its_data_and_its_generators(session, uninterrupted
     assert warned == []
 
 
+@pytest.mark.nightly
 def test_trainer_is_warned_that_another_batch_moves_its_place_in_the_data(session, stopped):
     _, _, (warning,) = on_ranks(session, by_trainer, stopped, 2, accumulate=2, ranks=1, preload=PRELOAD)
     assert "a step had 24 rows when the run was saved and has 48 now" in warning
@@ -112,6 +113,7 @@ def test_accelerate_goes_on_with_its_generators_and_whole_steps(session, tmp_pat
     assert drawn_since == [drawn] * 3
 
 
+@pytest.mark.nightly
 def test_a_new_rank_with_a_seed_of_its_own_does_not_draw_as_an_old_one(session, tmp_path):
     _, (drawn,) = on_ranks(session, by_accelerate, tmp_path, 2, 1, 1, True, ranks=1, preload=PRELOAD)
     _, (old, new) = on_ranks(session, by_accelerate, tmp_path, 2, 1, 0, True, preload=PRELOAD)

@@ -208,7 +208,8 @@ def harms(feature, stock, fixed):
     ]
     if ON_ONE_RANK in stock.steps and ON_ONE_RANK in fixed.crashes:
         found.append(f"the resume on one rank crashes: {fixed.crashes[ON_ONE_RANK]}")
-    converted = fixed.steps.get(ON_ONE_RANK)
+    # The stock converter mixes up the weights of a round robin.
+    converted = None if feature.zero.get("round_robin_gradients") else fixed.steps.get(ON_ONE_RANK)
     if converted and (DIRECTLY in fixed.crashes or fixed.steps.get(DIRECTLY, converted) != converted):
         found.append(f"the direct resume is not the converted one: {fixed.crashes.get(DIRECTLY, 'its steps differ')}")
     if not feature.changed_by:

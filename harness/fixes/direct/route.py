@@ -51,9 +51,9 @@ def find_route(engine: Any, load_dir: Path, tag: str | None, keywords: dict[str,
     if route.tag is None or not holds_checkpoint(folder := load_dir / str(route.tag)):
         return Route(tag, route.load_universal)  # DeepSpeed says what is missing
     if _is_a_conversion(folder) and (route.load_universal or not _is_zero0_to_zero0(engine, folder)):
-        # With the setting on, the choice of loader is the universal fix's.
-        route.is_ours = not route.load_universal and not unknown_origin(folder)
-        route.load_universal = True
+        if not route.load_universal:  # or else the choice of loader is the universal fix's
+            route.unknown = unknown_origin(folder)
+            route.is_ours = route.load_universal = not route.unknown
         return route
     try:
         listing = last_save(list_files(folder))
