@@ -82,7 +82,8 @@ def test_the_step_with_which_deepspeed_allocates_state_is_not_counted(tmp_path):
         "engine(**data[samples[rank]])": "engine(*(own.bfloat16() for own in data[samples[rank]].values()))",
     }
     result = verify(tmp_path, "deepspeed", edits)
-    assert result.exercised["saved_after_step"] == 3, text.failure_lines(result)
+    assert result.verdict == "passed", text.failure_lines(result)
+    assert result.exercised["saved_after_step"] == 3
 
 
 def test_the_rounding_of_deepspeeds_cpu_adam_is_no_failure(tmp_path, session):
