@@ -56,7 +56,7 @@ nightly-tests: $(READY)
 # torchao would compile its step in every process.
 nightly-packages: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/packages -r tests/packages/requirements.txt
-	PYTHONPATH="$(CURDIR)/.venv/packages" TORCH_COMPILE_DISABLE=1 $(PYTEST) -m nightly tests/packages \
+	PYTHONPATH="$(CURDIR)/.venv/packages" TORCHDYNAMO_DISABLE=1 $(PYTEST) -m nightly tests/packages \
 		--junitxml "$(OUT)/packages.xml"
 
 nightly-releases: $(READY)

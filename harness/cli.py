@@ -31,6 +31,7 @@ _COMMANDS = {
     "fixes": "harness.commands.fixes",
     "init": "harness.commands.init.command",
 }
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECONDS_TO_WIND_UP = 10
 
 
@@ -56,10 +57,12 @@ def roundtrip() -> None:
 
 
 def main() -> NoReturn:
-    _interrupt_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    _interrupt_on(*_STOPS)
     status = 3  # Python's own status for a failure, 1, would blame the code under test
     with contextlib.suppress(OSError):  # from writing an error message
         status = _run()
+    for number in _STOPS:  # Python drops its handlers as it exits, and a late signal would then replace the status
+        signal.signal(number, signal.SIG_IGN)
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

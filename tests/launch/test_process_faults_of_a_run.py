@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -162,3 +163,20 @@ def test_a_killed_build_does_not_hang_a_later_run(tmp_path, later_compiler, stat
     command = finish(tmp_path, *RUN, file, env=env)
     assert command.status == status, command.output
     assert ("1 passed" if status == 0 else "compiling fused_adam") in command.output
+
+
+SIGNAL_AT_EXIT = """
+import os, signal, sys
+from harness.cli import main
+
+class Late:
+    def __del__(self, kill=os.kill, pid=os.getpid(), number=int(signal.SIGTERM)):
+        kill(pid, number)
+
+late, sys.argv = Late(), ["roundtrip", "--help"]
+main()
+"""
+
+
+def test_a_signal_as_python_exits_does_not_replace_the_status():
+    assert subprocess.run([sys.executable, "-c", SIGNAL_AT_EXIT], capture_output=True, timeout=60).returncode == 0

@@ -106,6 +106,7 @@ def differences_in_the_cuda_run(longer_steps_in=None):
     scenario = load_file(CUDA_RUN / "scenario.yaml")[0].scenario
     if longer_steps_in is not None:
         scenario.optimizer[longer_steps_in].lr *= 1.05
+    scenario.getters = False  # that run did not ask them
     judge = new_judge(CheckOrder(scenario, CUDA_RUN, CUDA_RUN, [0]))
     for moment in ("built", "saved"):  # that run did not write these down
         judge.plans[0].moments.remove(moment)
