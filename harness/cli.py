@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import errno
 import importlib
@@ -31,7 +32,6 @@ _COMMANDS = {
     "fixes": "harness.commands.fixes",
     "init": "harness.commands.init.command",
 }
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECONDS_TO_WIND_UP = 10
 
 
@@ -57,12 +57,10 @@ def roundtrip() -> None:
 
 
 def main() -> NoReturn:
-    _interrupt_on(*_STOPS)
+    _interrupt_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     status = 3  # Python's own status for a failure, 1, would blame the code under test
     with contextlib.suppress(OSError):  # from writing an error message
         status = _run()
-    for number in _STOPS:  # Python drops its handlers as it exits, and a late signal would then replace the status
-        signal.signal(number, signal.SIG_IGN)
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -106,3 +104,5 @@ def _interrupt_on(*numbers: signal.Signals) -> None:
     for number in numbers:
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, interrupt)
+            # Python drops its handlers as it exits, and a late signal would then replace the status.
+            atexit.register(signal.signal, number, signal.SIG_IGN)
