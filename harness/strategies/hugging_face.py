@@ -32,5 +32,7 @@ def draw_hf_layout(draw: Draw) -> dict[str, Any]:
     model: dict[str, Any] = {"type": "hf", "task": task, "config": _CONFIGS[task]}
     if is_installed("peft") and draw(st.booleans()):
         model["lora"] = {"r": draw(choice([2, 1])), "init_lora_weights": draw(st.booleans())}
+        if task == "image-classification":  # PEFT has no default for it
+            model["lora"]["target_modules"] = "all-linear"
     decaying = {"params": ["matrices"], "type": "adamw", "lr": 1e-3, "weight_decay": 0.1}
     return {"model": model, "optimizer": [decaying, decaying | {"params": ["vectors"], "weight_decay": 0.0}]}

@@ -38,6 +38,9 @@ def whole_scenarios(draw: Draw, precision: str | None, max_ranks: int) -> dict[s
         scenario["expect"] = refusal
     if draw(sometimes(2)):
         scenario["scheduler"] = draw_scheduler(draw, [group["lr"] for group in scenario["optimizer"]])
+        if scenario.get("frontend") == "trainer" and "total_num_steps" in scenario["scheduler"]:
+            # Trainer does not resume a run that has reached its end.
+            scenario["scheduler"] |= {"total_num_steps": max(7, sum(phase["steps"] for phase in phases))}
     if precision == "fp16" and draw(sometimes(2)):
         in_a_row = itertools.takewhile(lambda phase: "phase" not in phase.get("load", {}), scenario["phases"])
         scenario["overflow"] = [draw(st.integers(1, sum(phase["steps"] for phase in in_a_row)))]
@@ -65,6 +68,11 @@ def _other_optimizers(draw: Draw, scenario: dict[str, Any]) -> dict[str, Any]:
     return {"optimizer": list(map(replaced, scenario["optimizer"])), "phases": phases}
 
 
+def _may_be_loaded_by_deepspeed(phase: dict[str, Any], saver: dict[str, Any]) -> bool:
+    has_same_places = phase["dp"] == saver["dp"] or phase["zero"] == saver["zero"] == 0
+    return phase["resume"] != "universal" and has_same_places
+
+
 def _kernels(draw: Draw, scenario: dict[str, Any]) -> str:
     """Where DeepSpeed's Adam can run, some phases may ask for torch's in its place."""
     kernels = draw(_KERNELS)
@@ -76,7 +84,7 @@ def _kernels(draw: Draw, scenario: dict[str, Any]) -> str:
     if not has_compiler():
         return "portable"
     for index, phase in enumerate(phases):
-        if phase.get("resume") == "native":  # DeepSpeed's own checkpoint has the saving kernel's groups and layout
+        if index and _may_be_loaded_by_deepspeed(phase, phases[index - 1]):  # which keeps the saving kernel's groups
             wants_torchs[index] = wants_torchs[index - 1]
         # scenarios/nightly/tp-replicas-drift.yaml pins this defect. Whether it shows in a few steps is chance.
         has_uneven_shards = phase["tp"] > 1 and scenario["model"]["kv_heads"] % phase["tp"]

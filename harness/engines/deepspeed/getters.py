@@ -51,7 +51,8 @@ class Getters:
 
     def answers(self) -> list[Piece]:
         """Each is this rank's copy of a tensor, or the text of a failure."""
-        questions = self._questions()
+        # DeepSpeed keeps nothing for a TP shard that is empty, and so has no answer on that rank.
+        questions = [own for own in self._questions() if _local_size(self.parameters[own[0]])]
         failures = _from_all_ranks({question: text for question in questions if (text := self._failure(question))})
         return [
             Piece(question, failures[question], Region(self.capture.rank))
@@ -91,6 +92,10 @@ class Getters:
         name, state = question
         getter = getattr(import_deepspeed().utils, getter_of(state))
         return getter(self.parameters[name]) if state == names.MASTER else getter(self.parameters[name], state)
+
+
+def _local_size(parameter: Any) -> int:
+    return getattr(parameter, "ds_numel", parameter.numel())
 
 
 def _lies_like(master: internals.MasterTensor, state: Any, value: Any) -> bool:

@@ -104,7 +104,7 @@ def _has_moved_to_zero0(engine: Any, saved: Checkpoint, listing: Listing, wants_
     if saved.zero:
         return True
     optimizer = saved.header.get("optimizer")
-    return isinstance(optimizer, dict) and any(name in optimizer for name in _ZERO0_MASTERS) != bool(masters)
+    return isinstance(optimizer, dict) and [name for name in _ZERO0_MASTERS if name in optimizer] != masters
 
 
 def _is_rearranged(engine: Any, header: dict[str, Any], shard: dict[str, Any]) -> bool:
