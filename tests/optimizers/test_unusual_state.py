@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from verdict_asserts import assert_passes
 
 from fixtures.faults.fault import run
 from harness.state.forms import form_of
@@ -30,10 +31,6 @@ def restart(optimizer, zero, **keys):
 
 def nightly(*values):
     return pytest.param(*values, marks=pytest.mark.nightly)
-
-
-def assert_passes(result):
-    assert result.verdict == "passed", result.crash or result.failed_checks or result.reason
 
 
 @pytest.mark.parametrize(

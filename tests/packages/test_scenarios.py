@@ -1,6 +1,7 @@
 """Optimizers from other packages. `make nightly-packages` installs those, and runs this folder."""
 
 import pytest
+from verdict_asserts import assert_passes
 
 pytestmark = pytest.mark.nightly
 
@@ -36,10 +37,6 @@ def restart(optimizer, zero, dp=2, **keys):
         "phases": [phase, phase | {"resume": "native"}],
         **keys,
     }
-
-
-def assert_passes(result):
-    assert result.verdict == "passed", result.crash or result.failed_checks or result.reason
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

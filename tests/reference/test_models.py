@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from verdict_asserts import assert_passes
 
 from fixtures.faults.fault import ROOT, run
 from harness.errors import ScenarioError
@@ -18,10 +19,6 @@ CUDA_RUN = ROOT / "fixtures/records/mixed-newton-schulz"
 
 def awkward(model):
     return {"type": "custom", "build": f"fixtures.faults.awkward:{model}", "batch": "fixtures.faults.awkward:batch"}
-
-
-def assert_passes(result):
-    assert result.verdict == "passed", result.crash or result.failed_checks or result.reason
 
 
 @pytest.mark.parametrize("model", ["dropping_out", "dropping_paths", "draws_in_vain", "partly_in_fp32"])

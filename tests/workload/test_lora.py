@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from verdict_asserts import assert_passes
 
 from fixtures.faults import adapters
 from fixtures.faults.adapters import UNDER_TRAINER, hf
@@ -15,10 +16,6 @@ from harness.workload.tasks import Task
 
 NO_WARNING = "fixtures.faults.adapters:a_warning_of_a_fix_is_an_error"
 ADAMW = {"type": "adamw", "lr": 0.01}
-
-
-def assert_passes(result):
-    assert result.verdict == "passed", result.crash or result.failed_checks or result.reason
 
 
 @pytest.mark.nightly  # it imports PEFT into the tests' own process
