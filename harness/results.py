@@ -171,7 +171,7 @@ class Result:
     kept: str | None = None  # the folder with a failed run's logs and checkpoints
     replay: str | None = None
     not_compared: list[str] = field(default_factory=list)  # state that no check could read, with the reason
-    axes: list[dict[str, int]] = field(default_factory=list)  # the fields of each phase's Layout
+    axes: list[dict[str, Any]] = field(default_factory=list)  # the fields of each phase's Layout
     command: list[str] = field(default_factory=list)  # of a script that `verify` ran
     cured: dict[str, str] = field(default_factory=dict)  # for each fix of `cure`, what goes wrong without it
 

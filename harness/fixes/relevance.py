@@ -13,8 +13,8 @@ def sets(scenario: Scenario, option: str) -> bool:
 
 
 def has_stage(scenario: Scenario, stage: int) -> bool:
-    return any(phase.zero == stage for phase in scenario.phases)
+    return any(phase.is_deepspeeds and phase.zero == stage for phase in scenario.phases)
 
 
 def has_tp_at_stage(scenario: Scenario, stage: int) -> bool:
-    return any(phase.zero == stage and phase.tp > 1 for phase in scenario.phases)
+    return any(phase.is_deepspeeds and phase.zero == stage and phase.tp > 1 for phase in scenario.phases)

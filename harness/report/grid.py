@@ -51,4 +51,4 @@ def arrange(results: list[Result]) -> tuple[list[str], list[Row]]:
 
 def _column(result: Result) -> str:
     """Results that were stored without their axes share a column that has no heading."""
-    return f"ZeRO-{Layout(**result.axes[0]).zero}" if result.axes else ""
+    return Layout(**result.axes[0]).kind if result.axes else ""

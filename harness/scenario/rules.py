@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 
 from harness.scenario import vocabulary
+from harness.scenario.engine_rules import check_engines
 from harness.scenario.group_rules import check_groups, check_value
 from harness.scenario.loads import LoadOptions
 from harness.scenario.model_rules import check_model
 from harness.scenario.models import Tensors
+from harness.scenario.parallel_rules import check_parallelism
 from harness.scenario.parameters import assign_groups, declared_parameters, matching
 from harness.scenario.problems import Problem
 from harness.scenario.schema import Scenario, Scheduler
@@ -29,6 +31,8 @@ def check_rules(scenario: Scenario) -> None:
     if scenario.scheduler and not scenario.scheduler.is_imported:
         _check_scheduler(scenario.scheduler, len(scenario.optimizer))
     check_model(scenario)
+    check_engines(scenario)
+    check_parallelism(scenario)
     _check_phases(scenario)
     for index, expectation in enumerate(scenario.expect):
         if not (expectation.check or expectation.state or expectation.error):

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from harness.errors import InputError
 from harness.scenario import vocabulary
 from harness.scenario.expectation import Checks, Expectation
-from harness.scenario.layout import Layout
+from harness.scenario.layout import EngineName, Layout
 from harness.scenario.loads import LoadOptions
 from harness.scenario.models import MODELS, Mlp, Model
 from harness.scenario.values import (
@@ -137,9 +147,19 @@ class Scheduler(_WithOptions):
 class Phase(Section):
     """One set of fresh ranks."""
 
+    engine: Annotated[EngineName, one_of("engine", *get_args(EngineName))] = "deepspeed"
     zero: Annotated[int, Field(ge=0, le=3), BeforeValidator(not_boolean)]
+    """The ZeRO stage. It belongs to `deepspeed` alone."""
     dp: Degree
     tp: Degree = 1
+    ep: Degree = 1
+    """The expert-parallel degree, which divides `dp`."""
+    pp: Degree = 1
+    """The pipeline's stages, which multiply the ranks."""
+    sp: Degree = 1
+    """The ranks that share each sequence under Ulysses, which multiply the ranks."""
+    replicas: Degree = 1
+    """For `fsdp2`: the copies of each shard among the `dp` ranks (HSDP)."""
     accumulate: Degree = 1
     steps: Annotated[int, Field(ge=1, le=100_000), BeforeValidator(not_boolean)] = 3
     resume: Annotated[
@@ -155,9 +175,28 @@ class Phase(Section):
     deepspeed: RawConfig = {}
     """Raw DeepSpeed config for this phase: a mapping, or a JSON file's path."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _stage_of_other_engines(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or canonical(str(given.get("engine", "deepspeed")), ["deepspeed"]):
+            return given
+        if "zero" in given and (engine := canonical(str(given["engine"]), get_args(EngineName))):
+            raise ValueError(f"'zero' is DeepSpeed's stage, and {engine} has none; leave it out")
+        return given | {"zero": 0}
+
+    @model_serializer(mode="wrap")
+    def _as_written(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if key != "zero" or self.is_deepspeeds}
+
     @property
     def layout(self) -> Layout:
-        return Layout(self.zero, self.dp, self.tp, self.accumulate)
+        return Layout(
+            self.zero, self.dp, self.tp, self.accumulate, self.engine, self.ep, self.pp, self.sp, self.replicas
+        )
+
+    @property
+    def is_deepspeeds(self) -> bool:
+        return self.engine == "deepspeed"
 
     @property
     def ranks(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import asdict, fields, replace
+from dataclasses import fields
 from typing import Any
 
 from harness.commands.check.draft import Draft
@@ -44,15 +44,19 @@ def phases(draft: Draft, start: SomeAxes, target: SomeAxes | None) -> list[dict[
         tp=_degree(draft, "tensor_parallel.autotp_size", start.get("tp"), default=1, most=2) or 1,
         accumulate=_degree(draft, "gradient_accumulation_steps", start.get("accumulate"), default=1, most=2),
     )
-    layouts = [asdict(first), asdict(first) | {"resume": "native"}]
+    layouts = [_keys(first), _keys(first) | {"resume": "native"}]
     if target is None:
         target = {"dp": first.dp + 1}
     if target:
-        layouts.append(asdict(replace(first, **target)))
+        layouts.append(_keys(first) | target)
     for layout in layouts:
         if draft.has_zero_init and layout["zero"] == 3:
             layout["zero_init"] = True
     return [layout | {"steps": steps} for layout, steps in zip(layouts, _STEPS, strict=False)]
+
+
+def _keys(layout: Layout) -> dict[str, Any]:
+    return {axis: getattr(layout, axis) for axis in ("zero", "dp", "tp", "accumulate")}
 
 
 def _degree(draft: Draft, key: str, chosen: int | None, default: int, most: int) -> int:
