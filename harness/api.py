@@ -106,7 +106,7 @@ def snapshot(engine: Any) -> Snapshot:
 def assert_same_state(expected: Snapshot, actual: Snapshot) -> None:
     """Raises `StateMismatch`, an AssertionError, unless two snapshots are equal bit for bit.
 
-    The choice of kernel may differ, as docs/checks.md says. It warns of any value that it cannot read.
+    The choice of kernel may differ, as docs/reference/state.md says. It warns of any value that it cannot read.
     """
     __tracebackhide__ = True
     from harness.engines.deepspeed.equivalence import compare_states

@@ -1,4 +1,4 @@
-"""The constants of every bound, in one place. docs/bounds.md derives them."""
+"""The constants of every bound, in one place. docs/explanation/bounds.md derives them."""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ def test_front_ends_that_are_not_installed_are_not_drawn(monkeypatch):
 
 
 def test_the_manuals_example_passes():
-    page = (Path(__file__).parents[2] / "docs" / "fuzzing.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/fuzzing.md").read_text()
     names = {}
     exec(page.partition("```python\n")[2].partition("```")[0], names)
     names["test_my_move_keeps_any_layout"]()

@@ -31,7 +31,7 @@ def write(folder, **scenarios):
 
 def test_the_manuals_example(tmp_path):
     command, shown = re.search(
-        r"\$ roundtrip versions (.+)\n([^`]+)```", (ROOT / "docs/defects.md").read_text()
+        r"\$ roundtrip versions (.+)\n([^`]+)```", (ROOT / "docs/reference/defects.md").read_text()
     ).groups()
     run = versions(*shlex.split(command), "--json", tmp_path / "out.json")
     assert run.returncode == 0, run.stdout + run.stderr

@@ -1,4 +1,4 @@
-"""Trainer and Accelerate, called as docs/fixes.md shows, go on from their own folders on another number of ranks."""
+"""Trainer and Accelerate, called as the manual shows, go on from their own folders on another number of ranks."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ from torch.utils.data import StackDataset
 import harness.fixes
 
 PRELOAD = ("transformers.trainer", "accelerate")
-PAGE = (Path(__file__).parents[2] / "docs" / "fixes.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/fixes.md").read_text()
 
 
 def follow_recipe(heading, folder, **names):

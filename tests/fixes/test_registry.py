@@ -27,7 +27,7 @@ def states(statuses):
 
 
 def test_the_names_the_files_and_the_page_agree():
-    page = (Path(__file__).parents[2] / "docs" / "fixes.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/fixes.md").read_text()
     for name, fix in zip(FIXES, registry.records(), strict=True):
         assert fix.name == name
         assert fix.wrong and fix.remove_when and (fix.wraps() or fix.wraps_on_import)

@@ -1,4 +1,4 @@
-"""Whole scripts in fresh interpreters: the example of docs/fixes.md, a Trainer script and the benchmark."""
+"""Whole scripts in fresh interpreters: the example of docs/reference/fixes.md, a Trainer script and the benchmark."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from harness.formats.reading import open_checkpoint
 
 ROOT = Path(__file__).parents[2]
 SUPPORT = ROOT / "tests" / "support"
-PAGE = (ROOT / "docs" / "fixes.md").read_text()
+PAGE = (ROOT / "docs/reference/fixes.md").read_text()
 TORCHRUN = [
     "-m",
     "torch.distributed.run",

@@ -1,4 +1,4 @@
-"""The examples of docs/checkpoints.md, and the benchmark that it points to."""
+"""The examples of docs/reference/checkpoints.md, and the benchmark that it points to."""
 
 import re
 import shlex
@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_examples_print_what_the_page_shows(tmp_path, monkeypatch, command):  # noqa: F811
     monkeypatch.chdir(shutil.copytree(run_folder("zero2-muon"), tmp_path / "run"))
-    examples = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/checkpoints.md").read_text(encoding="utf-8"), re.DOTALL)
+    examples = re.findall(
+        r"```(\w+)\n(.*?)```", (ROOT / "docs/reference/checkpoints.md").read_text(encoding="utf-8"), re.DOTALL
+    )
     assert {language for language, _ in examples} == {"console", "python"}
     for language, example in examples:
         if language == "python":

@@ -1,4 +1,4 @@
-"""The commands in docs/ci.md."""
+"""The commands in docs/guides/ci.md."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ import pytest
 from harness.commands.run import command
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "ci.md").read_text()
+PAGE = (ROOT / "docs/guides/ci.md").read_text()
 
 
 @pytest.mark.parametrize("line", re.findall(r"^pytest (.*)", PAGE.partition("```sh")[2].partition("```")[0], re.M))

@@ -65,7 +65,11 @@ def test_no_case_passes_with_a_note_that_undoes_its_point(session, name):
 
 def test_the_manual_lists_each_defect_as_its_file_has_it():
     rows = dict(
-        re.findall(r"^\| \[([\w-]+)\]\(\.\./scenarios/regressions/(.+)$", (ROOT / "docs/defects.md").read_text(), re.M)
+        re.findall(
+            r"^\| \[([\w-]+)\]\(\.\./\.\./scenarios/regressions/(.+)$",
+            (ROOT / "docs/reference/defects.md").read_text(),
+            re.M,
+        )
     )
     assert sorted(rows) == sorted(CORPUS)
     for name, cases in CORPUS.items():

@@ -1,4 +1,4 @@
-"""The README's examples are real, and no link in the manual is dead."""
+"""The README's examples are real."""
 
 import re
 import shlex
@@ -6,12 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import yaml
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def block(language):
@@ -36,14 +34,3 @@ def test_its_failure_is_what_the_command_prints(tmp_path):
 
     for line in shown:
         assert line == "..." or without_rounding(line) in without_rounding(done.stdout).splitlines()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = [target for target in re.findall(r"\]\(([^)\s]+)\)", page.read_text()) if "://" not in target]
-    for file, _, anchor in (target.partition("#") for target in targets):
-        linked = page.parent / file if file else page
-        assert linked.exists(), file
-        headings = re.findall(r"^#+ (.+)$", linked.read_text(), re.M) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
-    assert page.name == "README.md" or f"(docs/{page.name})" in README

@@ -12,8 +12,10 @@ from harness.scenario import matrix, models, rules, schema, source, vocabulary
 from harness.scenario.cases import load_document
 
 ROOT = Path(__file__).parents[2]
-SCENARIOS = "".join((ROOT / "docs" / name).read_text() for name in ("scenarios.md", "models.md", "optimizers.md"))
-CHECK = (ROOT / "docs" / "check.md").read_text()
+SCENARIOS = "".join(
+    (ROOT / "docs/reference" / name).read_text() for name in ("scenarios.md", "models.md", "optimizers.md")
+)
+CHECK = (ROOT / "docs/reference/configs.md").read_text()
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", SCENARIOS, re.DOTALL)
 COMMANDS = re.findall(r"^roundtrip check (.*)", CHECK, re.MULTILINE)
 

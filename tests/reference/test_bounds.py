@@ -66,7 +66,7 @@ def test_the_claimed_error_is_caught(session, fault, kernels, precision):
 
 
 def test_the_manual_claims_what_is_held():
-    table = (ROOT / "docs/figures.md").read_text()
+    table = (ROOT / "docs/reference/figures.md").read_text()
     rows = {
         "adamw": "AdamW's step",
         "muon": "Muon's step",

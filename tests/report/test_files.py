@@ -14,7 +14,7 @@ from harness.report import html, markdown
 from harness.report.files import check_writable, write_json, write_text
 from harness.runner.suite import gather_cases, run_cases
 
-MANUAL = (samples.FIXTURES.parents[1] / "docs" / "reports.md").read_text(encoding="utf-8")
+MANUAL = (samples.FIXTURES.parents[1] / "docs/reference/reports.md").read_text(encoding="utf-8")
 
 
 def typed_fields(value, path=""):

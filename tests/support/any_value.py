@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 HERE = Path(__file__).parent
-# As docs/checks.md says, these may differ.
+# As docs/reference/state.md says, these may differ.
 FREE = {"foreach", "fused", "capturable"}
 
 

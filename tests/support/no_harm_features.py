@@ -1,4 +1,4 @@
-"""DeepSpeed's features, one case for each that can run on a CPU. docs/fixes.md names those that cannot."""
+"""DeepSpeed's features, one case for each that can run on a CPU. docs/reference/fixes.md names those that cannot."""
 
 import functools
 

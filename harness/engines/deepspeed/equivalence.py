@@ -1,4 +1,4 @@
-"""Compares two states of one run that other engines or kernels may hold. docs/checks.md lists what may differ."""
+"""Compares two states that other engines or kernels may hold. docs/reference/state.md lists what may differ."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What may differ in the files around two equal checkpoints, and why. docs/checkpoints.md has the same list."""
+"""What may differ in the files around two equal checkpoints, and why. docs/reference/diff.md has the same list."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""DeepSpeed's universal format, which docs/checkpoints.md describes."""
+"""DeepSpeed's universal format, which docs/reference/checkpoints.md describes."""
