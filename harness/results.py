@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, field
+from datetime import datetime, timezone
 from typing import Any, Literal
 
 Blame = Literal["code under test", "harness", "input"]
 Verdict = Literal["passed", "failed", "xfailed", "skipped", "error"]
+
+MOST_DIFFERENCES = 200  # that one check keeps
 
 
 @dataclass
@@ -148,6 +151,19 @@ class Crash:
         return f"{', '.join(parts)}: {self.cause}" if parts else self.cause
 
 
+@dataclass(frozen=True)
+class Symptom:
+    """One thing that went wrong, in the fields by which failures are told apart: a check's, or a crash's."""
+
+    phase: int | None
+    check: str = ""
+    state: str = ""  # of the check's first difference
+    is_tensor: bool = False
+    error: str = ""  # the first line of the crash's message
+    stage: str = ""
+    place: str = ""
+
+
 @dataclass
 class Result:
     """The outcome of one case of one scenario."""
@@ -174,10 +190,23 @@ class Result:
     axes: list[dict[str, Any]] = field(default_factory=list)  # the fields of each phase's Layout
     command: list[str] = field(default_factory=list)  # of a script that `verify` ran
     cured: dict[str, str] = field(default_factory=dict)  # for each fix of `cure`, what goes wrong without it
+    cured_symptoms: dict[str, list[Symptom]] = field(default_factory=dict)  # the same, as values
 
     @property
     def failed_checks(self) -> list[Check]:
         return [check for check in self.checks if not check.passed]
+
+    @property
+    def symptoms(self) -> list[Symptom]:
+        """The first check that failed, from which later ones may follow, and then the crash."""
+        found = []
+        for check in self.failed_checks[:1]:
+            first = check.differences[0] if check.differences else Difference("", "")
+            found.append(Symptom(check.phase, check.name, first.state, is_tensor=first.total > 1))
+        if crash := self.crash:
+            error = crash.message.partition("\n")[0]
+            found.append(Symptom(crash.phase, error=error, stage=crash.stage, place=crash.place))
+        return found
 
     @property
     def has_hung(self) -> bool:
@@ -191,6 +220,11 @@ class Report:
     environment: dict[str, Any] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
     interrupted: bool = False
+    started: str | None = None  # in ISO 8601, in UTC
+
+    @classmethod
+    def starting_now(cls, *results: Result) -> Report:
+        return cls(results=list(results), started=datetime.now(timezone.utc).isoformat(timespec="seconds"))
 
     @property
     def exit_status(self) -> int:

@@ -45,8 +45,8 @@ def test_todays_json_has_every_field_of_version_1(today, tmp_path):
 
 def test_todays_results_have_the_axes_of_each_phase(today):
     assert today.to_json()["results"][0]["axes"] == [
-        {"zero": 3, "dp": 2, "tp": 1, "accumulate": 1},
-        {"zero": 3, "dp": 1, "tp": 1, "accumulate": 1},
+        {"engine": "deepspeed", "zero": 3, "dp": dp, "tp": 1, "ep": 1, "pp": 1, "sp": 1, "replicas": 1, "accumulate": 1}
+        for dp in (2, 1)
     ]
 
 
