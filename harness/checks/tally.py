@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from harness.results import Check, Comparison, Difference
-
-_MOST_DIFFERENCES = 200
+from harness.results import MOST_DIFFERENCES, Check, Comparison, Difference
 
 
 @dataclass
@@ -30,7 +28,7 @@ class Tally:
             # A state that was wrong before the step is not listed again after it.
             listed = {(found.param, found.state) for found in self.differences}
             new = [found for found in comparison.differences if (found.param, found.state) not in listed]
-            room = max(0, _MOST_DIFFERENCES - len(self.differences))
+            room = max(0, MOST_DIFFERENCES - len(self.differences))
             self.differences += [replace(found, step=step) for found in new[:room]]
 
     def check(self) -> Check:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.errors import HarnessError, InputError
+from harness.excerpts import last_lines
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -47,7 +48,7 @@ def find_gpus(device: str) -> list[Gpu]:
     except subprocess.TimeoutExpired:
         raise HarnessError(f"listing the GPUs took more than {_PROBE_SECONDS} s; try --device cpu") from None
     if probe.returncode:
-        raise HarnessError(f"torch cannot list the GPUs; try --device cpu\n{probe.stderr.strip()[-1000:]}")
+        raise HarnessError(f"torch cannot list the GPUs; try --device cpu\n{last_lines(probe.stderr.strip(), 1000)}")
     identities = [line.removeprefix(_TAG).strip() for line in probe.stdout.splitlines() if line.startswith(_TAG)]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     selectors = visible.split(",") if visible else map(str, range(len(identities)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from harness.crashes import without_tensors
+from harness.excerpts import last_lines
 from harness.results import Crash
 
 _LONGEST_TENSOR = 50_000  # characters, as torch prints one
@@ -47,6 +48,6 @@ def tail(path: Path, characters: int = 4000) -> str:
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - characters - _LONGEST_TENSOR))
-            return without_tensors(file.read().decode(errors="replace"))[-characters:]
+            return last_lines(without_tensors(file.read().decode(errors="replace")), characters)
     except OSError:
         return ""

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from harness.excerpts import last_lines
 from harness.launch import disk
 from harness.launch.connection import Event
 from harness.launch.jobs import Job, Outcome, tail
@@ -175,7 +176,7 @@ class Supervision:
         stacks: dict[int, str] = {}
         for _ in range(round(_TO_ANSWER / _POLL)):
             self._wait(_POLL, until=lambda _: False)
-            before, stacks = stacks, {rank: self._written_stacks[rank][-_LONGEST_STACK:] for rank in ranks}
+            before, stacks = stacks, {rank: last_lines(self._written_stacks[rank], _LONGEST_STACK) for rank in ranks}
             if stacks == before and all(stacks.values()):
                 break
         return stacks

@@ -140,7 +140,8 @@ class Session:
         may_be_cured = result.verdict == "failed" and (result.failed_checks or result.crash) and not result.has_hung
         if self.find_cures and may_be_cured:
             result.cure = find_cure(case.scenario, passes_with)
-            result.cured = {fix: symptom(run) for fix, run in runs_without_each(result.cure, failures).items()}
+            for fix, run in runs_without_each(result.cure, failures).items():
+                result.cured[fix], result.cured_symptoms[fix] = symptom(run), run.symptoms
         self._note_shared_gpus(case, result)
         result.seconds = time.monotonic() - started
         return result

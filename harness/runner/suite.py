@@ -57,7 +57,7 @@ def run_cases(cases: list[Case], session: Session, jobs: int = 1, listener: List
     """After Ctrl-C, the report has the cases that had finished and is marked as interrupted."""
     listener = listener or Listener()
     finished: dict[int, Result] = {}
-    report = Report()
+    report = Report.starting_now()
 
     def run_one(index: int, case: Case) -> None:
         result = session.run(case, lambda stage: listener.stage(case, stage))

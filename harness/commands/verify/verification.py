@@ -24,7 +24,7 @@ from harness.state import names
 def verify(request: Request, progress: Callable[[str], None] = lambda _: None) -> Report:
     started, work = time.monotonic(), _work_folder(request.work)
     result = Result(request.name, file=request.script, command=request.command, replay=request.replay())
-    report, runs = Report(results=[result]), Runs(request, work, progress)
+    report, runs = Report.starting_now(result), Runs(request, work, progress)
     try:
         first = runs.uninterrupted()
         report.environment = _environment(first)

@@ -16,6 +16,7 @@ import filelock
 from packaging.version import Version
 
 from harness.errors import HarnessError, InputError
+from harness.excerpts import last_lines
 from harness.scenario.vocabulary import brief
 from harness.user_cache import cache_folder
 
@@ -96,13 +97,13 @@ def _install(release: str, folder: Path) -> None:
     if Version(release) not in (published := _published("--pre")):
         newest = ", ".join(map(str, sorted(published)[-_NEWEST_SHOWN:]))
         raise InputError(f"--deepspeed: there is no release {release}. The newest are: {newest}")
-    raise HarnessError(f"pip could not install DeepSpeed {release}:\n{pip.stdout[-2000:].strip()}")
+    raise HarnessError(f"pip could not install DeepSpeed {release}:\n{last_lines(pip.stdout.strip(), 2000)}")
 
 
 def _published(*options: str) -> list[Version]:
     pip = _pip("index", "versions", *options, "deepspeed")
     if not (listed := re.search(r"^Available versions: (.+)$", pip.stdout, re.MULTILINE)):
-        raise HarnessError(f"pip could not list DeepSpeed's releases:\n{pip.stdout[-2000:].strip()}")
+        raise HarnessError(f"pip could not list DeepSpeed's releases:\n{last_lines(pip.stdout.strip(), 2000)}")
     return [Version(word) for word in listed[1].split(",")]
 
 
