@@ -57,8 +57,13 @@ def unknown_parallelism(engine: Any) -> str | None:
 
 
 def unknown_layout(engine: Any) -> str | None:
+    """For Muon's fixes. The loader has a question of its own."""
+    return unknown_parallelism(engine) or unknown_storage(engine)
+
+
+def unknown_storage(engine: Any) -> str | None:
     """What, if anything, keeps this engine's state somewhere that `partitions.masters` does not describe."""
-    if unknown := unknown_parallelism(engine) or unknown_engine(engine):
+    if unknown := unknown_engine(engine):
         return unknown
     if engine.zero_quantized_weights() or engine.zero_quantized_nontrainable_weights():
         return "quantised weights"

@@ -37,8 +37,11 @@ class Checkpoint:
     dp: int
     tp: int
     header: dict[str, Any]  # the first model file: counters, scheduler, config, client state
-    model_files: list[Path]  # one for each TP rank
+    model_files: list[Path]  # one for each TP rank, or for each stage of a pipeline
     files: list[Path]
+    ep: int = 0  # 0 without experts
+    pp: int = 0  # 0 without a pipeline
+    module_files: list[Path] = field(default_factory=list)  # the rest of the module: one for each layer or expert
     groups: list[dict[str, Any]] = field(default_factory=list)  # each group's options
     unread_options: dict[tuple[int, str], Any] = field(default_factory=dict)  # left out of `groups`, by group and name
     members: list[list[str]] = field(default_factory=list)

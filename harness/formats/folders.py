@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import CheckpointError
@@ -26,6 +26,14 @@ class Listing:
     models: dict[tuple[int, int | None], Path]
     optimizers: dict[tuple[int, int], Path]
     prefix: str  # of the optimizer files' names
+    layers: dict[int, Path] = field(default_factory=dict)  # of a pipeline
+    experts: dict[tuple[int, int], Path] = field(default_factory=dict)  # their weights, by layer and expert
+    ep_optimizers: dict[int, Path] = field(default_factory=dict)  # at ZeRO-0, by EP rank
+
+    @property
+    def files(self) -> list[Path]:
+        kinds = (self.models, self.optimizers, self.layers, self.experts, self.ep_optimizers)
+        return [file for kind in kinds for file in kind.values()]
 
     @property
     def is_universal(self) -> bool:

@@ -50,9 +50,10 @@ class Claim:
         return folder.startswith("zero/") and folder.removeprefix("zero/") in self.parameters
 
 
-def claim_of(keys: Iterable[tuple[str, str]], tp: int) -> Claim:
+def claim_of(keys: Iterable[tuple[str, str]], model_files: int, module_files: Iterable[str] = ()) -> Claim:
     """What our converter writes for these states."""
-    claim = Claim({GLOBAL_FILE.as_posix(), *(model_file_name(rank, dp) for rank in range(tp) for dp in (None, 0))})
+    models = (model_file_name(rank, dp_rank) for rank in range(model_files) for dp_rank in (None, 0))
+    claim = Claim({GLOBAL_FILE.as_posix(), *models, *module_files})
     for key in keys:
         claim.files.add(state_file(key))
         claim.parameters.add(key[0])
