@@ -25,12 +25,12 @@ def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True, watch:
 
 def open_listed(listing: Listing, strict: bool, watch: Watch | None) -> Checkpoint:
     if watch:
-        watch.add([*listing.models.values(), *listing.optimizers.values(), listing.folder / GLOBAL_FILE])
+        watch.add([*listing.files, listing.folder / GLOBAL_FILE])
     try:
         return open_universal(listing) if listing.is_universal else open_native(listing, strict)
     except (CheckpointError, *MALFORMED) as error:
         # A flipped byte can show as any kind of nonsense, and the CRC names its real cause.
-        for file in (*listing.models.values(), *listing.optimizers.values()):
+        for file in listing.files:
             integrity.verify(file)
         if isinstance(error, CheckpointError):
             named = str(error).startswith(str(listing.folder))

@@ -32,8 +32,12 @@ _CENTRAL = struct.Struct("<4s6H3L5H2L")
 _ZIP64, _SEE_EXTRA, _EPOCH = 45, 0xFFFFFFFF, 0x21
 _ELEMENTS = b"state/data/0"
 
+Notes = tuple[tuple[str, Any], ...]  # names and plain values, which go beside the tensor's key
 
-def write(path: str | Path, parts: Sequence[AnyTensor], shape: tuple[int, ...], key: str | None) -> None:
+
+def write(
+    path: str | Path, parts: Sequence[AnyTensor], shape: tuple[int, ...], key: str | None, notes: Notes = ()
+) -> None:
     """`parts` are flat, of one type, and lie end to end. The file holds `{key: tensor}`, or the bare tensor."""
     dtype = parts[0].dtype
     size = math.prod(shape) * dtype.itemsize
@@ -41,15 +45,15 @@ def write(path: str | Path, parts: Sequence[AnyTensor], shape: tuple[int, ...], 
     try:
         if size <= CHUNK:  # in one system call: at each of them, the threads queue for the interpreter's lock
             elements = next(chunks(parts, size), b"")
-            before, after = _frame(dtype, shape, key, crc32(elements))
+            before, after = _frame(dtype, shape, key, crc32(elements), notes)
             _write_all(descriptor, [before, elements, after])
             return
         crc = 0
-        _write_all(descriptor, [_frame(dtype, shape, key, crc)[0]])
+        _write_all(descriptor, [_frame(dtype, shape, key, crc, notes)[0]])
         for chunk in chunks(parts, CHUNK):
             crc = crc32(chunk, crc)
             _write_all(descriptor, [chunk])
-        before, after = _frame(dtype, shape, key, crc)
+        before, after = _frame(dtype, shape, key, crc, notes)
         _write_all(descriptor, [after])
         os.lseek(descriptor, 0, os.SEEK_SET)  # the CRC comes before the elements too
         _write_all(descriptor, [before])
@@ -87,18 +91,24 @@ def _write_all(descriptor: int, buffers: list[Any]) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _frame(dtype: torch.dtype, shape: tuple[int, ...], key: str | None, crc: int) -> tuple[bytes, bytes]:
+def _frame(
+    dtype: torch.dtype, shape: tuple[int, ...], key: str | None, crc: int, notes: Notes = ()
+) -> tuple[bytes, bytes]:
     """What the file holds before its elements, and after them."""
-    opening, directory = _opening(dtype, shape, key)
+    opening, directory = _opening(dtype, shape, key, notes)
     size = math.prod(shape) * dtype.itemsize
     header, entry = _record(_ELEMENTS, size, crc, len(opening))
     return opening + header, _ending(directory + entry, 4, len(opening) + len(header) + size)
 
 
 @functools.lru_cache(maxsize=1024)
-def _opening(dtype: torch.dtype, shape: tuple[int, ...], key: str | None) -> tuple[bytes, bytes]:
+def _opening(dtype: torch.dtype, shape: tuple[int, ...], key: str | None, notes: Notes = ()) -> tuple[bytes, bytes]:
     """The three records before the elements, and their entries in the zip's directory."""
-    records = {b"data.pkl": _description(dtype, shape, key), b"byteorder": sys.byteorder.encode(), b"version": b"3\n"}
+    records = {
+        b"data.pkl": _description(dtype, shape, key, notes),
+        b"byteorder": sys.byteorder.encode(),
+        b"version": b"3\n",
+    }
     opening = directory = b""
     for name, content in records.items():
         header, entry = _record(b"state/" + name, len(content), crc32(content), len(opening))
@@ -128,7 +138,7 @@ def _ending(directory: bytes, records: int, start: int) -> bytes:
     )
 
 
-def _description(dtype: torch.dtype, shape: tuple[int, ...], key: str | None) -> bytes:
+def _description(dtype: torch.dtype, shape: tuple[int, ...], key: str | None, notes: Notes) -> bytes:
     """The pickle of a contiguous tensor whose elements are in the record `data/0`."""
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     size = math.prod(shape) * dtype.itemsize
@@ -142,5 +152,5 @@ def _description(dtype: torch.dtype, shape: tuple[int, ...], key: str | None) ->
             return ("storage", torch.UntypedStorage, "0", "cpu", size) if value is _STORAGE else None
 
     content = io.BytesIO()
-    Pickler(content, protocol=2).dump(Described() if key is None else {key: Described()})
+    Pickler(content, protocol=2).dump(Described() if key is None else {key: Described(), **dict(notes)})
     return content.getvalue()

@@ -8,19 +8,33 @@ import hashlib
 import os
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
 from harness.errors import CheckpointError
 from harness.formats.universal.layout import GLOBAL_FILE
-from harness.formats.universal.ownership import Claim, claim_in, overwritten, take_inventory
+from harness.formats.universal.ownership import Claim, Inventory, claim_in, overwritten, take_inventory
 
 _POINTER = "latest_universal"
 _LONGEST_NAME = 200  # bytes, of a name that a suffix still fits
 _CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2  # of Linux's renameat2
 _WORKING_ROLES = ("partial", "previous", "discarded")
+
+
+class Ownership(NamedTuple):
+    """How the files that a converter wrote in one format are told from everything else."""
+
+    index: str  # the file that lists the others
+    claim_in: Callable[[Path], Claim]
+    take_inventory: Callable[[Path, Claim], Inventory]
+    overwritten: Callable[[Path, list[str]], list[str]]
+    has_pointer: bool  # whether `latest_universal` names the folder
+
+
+UNIVERSAL = Ownership(GLOBAL_FILE.as_posix(), claim_in, take_inventory, overwritten, has_pointer=True)
 
 
 def check_destination(source: Path, files: Iterable[Path], destination: Path) -> None:
@@ -50,42 +64,44 @@ def _resolved(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def staged(destination: Path, durable: bool, planned: Claim | None = None) -> Iterator[Path]:
+def staged(
+    destination: Path, durable: bool, planned: Claim | None = None, kind: Ownership = UNIVERSAL
+) -> Iterator[Path]:
     """An empty folder that takes the place of `destination` when the block ends well. `planned` will be put in it."""
     target, planned = _resolved(destination), planned or Claim()
     target.parent.mkdir(parents=True, exist_ok=True)
     staging, previous, discarded = working = [_hidden(target, role) for role in _WORKING_ROLES]
     named = Path(os.path.abspath(destination))  # noqa: PTH100  (a link is named by its own name)
     with _locked(_hidden(target, "lock"), destination):
-        claim = planned | _check_replaceable(target, planned, destination)
+        claim = planned | _check_replaceable(kind, target, planned, destination)
         for folder in working:
-            claim |= claim_in(folder)
+            claim |= kind.claim_in(folder)
         for folder in working:
-            _check_left_over(folder, claim, destination)
+            _check_left_over(kind, folder, claim, destination)
         try:
-            _remove(claim, staging, discarded)
+            _remove(kind, claim, staging, discarded)
             if previous.exists() and not target.exists():  # an earlier conversion was killed between its two renames
-                _mirror(previous, staging, target, claim)
+                _mirror(kind, previous, staging, target, claim)
             _repoint(target.parent, previous.name, target.name)
-            _discard(previous, discarded, claim)
+            _discard(kind, previous, discarded, claim)
             staging.mkdir()
             yield staging
-            claim |= _check_replaceable(target, planned, destination)  # again: converting may have taken an hour
-            with _pointing(named.parent, named.name, durable):
+            claim |= _check_replaceable(kind, target, planned, destination)  # again: converting may have taken an hour
+            with _pointing(named.parent, named.name, durable) if kind.has_pointer else contextlib.nullcontext():
                 if not target.exists():
                     staging.rename(target)
                 elif not _exchange(staging, target):
                     # Network file systems cannot exchange. Meanwhile the pointer names a second copy of the old output.
-                    _mirror(target, discarded, previous, claim)
+                    _mirror(kind, target, discarded, previous, claim)
                     _repoint(target.parent, target.name, previous.name)
                     target.rename(discarded)
                     staging.rename(target)
                     _repoint(target.parent, previous.name, target.name)
                 if durable:
                     flush(target.parent)
-            _discard(previous, discarded, claim)
+            _discard(kind, previous, discarded, claim)
         finally:
-            _remove(claim, staging, discarded)
+            _remove(kind, claim, staging, discarded)
         for folder in filter(Path.exists, working):
             message = (
                 f"{folder}: it is kept, because it holds something that no converter wrote or that cannot be removed"
@@ -93,13 +109,13 @@ def staged(destination: Path, durable: bool, planned: Claim | None = None) -> It
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def _check_replaceable(target: Path, planned: Claim, destination: Path) -> Claim:
+def _check_replaceable(kind: Ownership, target: Path, planned: Claim, destination: Path) -> Claim:
     """A stock conversion that has not finished lists nothing, and is known by the names of the input's parameters."""
     if not target.exists():
         return Claim()
-    own = claim_in(target)
-    inventory = take_inventory(target, own if own.files else Claim(parameters=planned.parameters))
-    if strangers := inventory.strangers or overwritten(target, inventory.files):
+    own = kind.claim_in(target)
+    inventory = kind.take_inventory(target, own if own.files else Claim(parameters=planned.parameters))
+    if strangers := inventory.strangers or kind.overwritten(target, inventory.files):
         raise CheckpointError(
             f"{destination}: it holds {min(strangers)}, which no converter is known to have written and which would "
             "be lost; move that away, or name a new folder"
@@ -107,12 +123,12 @@ def _check_replaceable(target: Path, planned: Claim, destination: Path) -> Claim
     return own
 
 
-def _check_left_over(folder: Path, claim: Claim, destination: Path) -> None:
+def _check_left_over(kind: Ownership, folder: Path, claim: Claim, destination: Path) -> None:
     if not os.path.lexists(folder):
         return
     if folder.is_symlink() or not folder.is_dir():
         raise _in_the_way(folder, destination)
-    if strangers := take_inventory(folder, claim).strangers:
+    if strangers := kind.take_inventory(folder, claim).strangers:
         raise _in_the_way(folder / min(strangers), destination)
 
 
@@ -145,41 +161,41 @@ def _hidden(path: Path, role: str) -> Path:
     return path.with_name(f".{path.name if len(name) <= _LONGEST_NAME else hashlib.sha256(name).hexdigest()}.{role}")
 
 
-def _mirror(folder: Path, draft: Path, name: Path, claim: Claim) -> None:
-    inventory = take_inventory(folder, claim)
+def _mirror(kind: Ownership, folder: Path, draft: Path, name: Path, claim: Claim) -> None:
+    inventory = kind.take_inventory(folder, claim)
     for inner in ("", *inventory.folders):
         (draft / inner).mkdir()
-    for file in _index_first(inventory.files):
+    for file in _index_first(kind.index, inventory.files):
         link_or_copy(folder / file, draft / file)
     draft.rename(name)
 
 
-def _discard(folder: Path, under: Path, claim: Claim) -> None:
+def _discard(kind: Ownership, folder: Path, under: Path, claim: Claim) -> None:
     """Under another name, so that a kill leaves no part of the folder under its own."""
     if folder.exists():
-        _remove(claim, under)
+        _remove(kind, claim, under)
         if under.exists():  # it holds what is not ours
-            _remove(claim, folder)
+            _remove(kind, claim, folder)
         else:
             folder.rename(under)
-            _remove(claim, under)
+            _remove(kind, claim, under)
 
 
-def _remove(claim: Claim, *folders: Path) -> None:
+def _remove(kind: Ownership, claim: Claim, *folders: Path) -> None:
     """Removes what is claimed, by name. Anything else stays, with the folders around it."""
     for folder in folders:
         with contextlib.suppress(OSError):
-            inventory = take_inventory(folder, claim)
-            for file in reversed(_index_first(inventory.files)):
+            inventory = kind.take_inventory(folder, claim)
+            for file in reversed(_index_first(kind.index, inventory.files)):
                 os.unlink(f"{folder}/{file}")  # noqa: PTH108  (a Path takes longer to build than a file to remove)
             for inner in (*reversed(inventory.folders), ""):
                 with contextlib.suppress(OSError):
                     os.rmdir(f"{folder}/{inner}")  # noqa: PTH106
 
 
-def _index_first(files: list[str]) -> list[str]:
+def _index_first(index: str, files: list[str]) -> list[str]:
     """Then the model files. With those, what a kill leaves of a folder still proves whose the rest is."""
-    return sorted(files, key=lambda file: (file != GLOBAL_FILE.as_posix(), "/" in file, "rank_00_" not in file, file))
+    return sorted(files, key=lambda file: (file != index, "/" in file, "rank_00_" not in file, file))
 
 
 def flush(path: Path) -> None:
