@@ -16,6 +16,8 @@ STORAGE_SPACINGS = 2
 DIRECTION_SPACINGS = 4
 # Beside one for each rank and each micro-batch, a gradient is rounded as it is averaged and as it is clipped.
 GRADIENT_SCALINGS = 2
+# A softmax subtracts the largest score, exponentiates and divides.
+SOFTMAX_ROUNDINGS = 3
 # Independent roundings add in squares. These multiples of their root are allowed in a fitted factor and in a length.
 FITTED_FACTOR_MARGIN = 4
 CLIPPED_LENGTH_MARGIN = 3

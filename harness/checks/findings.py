@@ -36,7 +36,7 @@ class Findings:
             if kind == MASTER and len(state.values[name, kind].shape) >= 2:
                 if any(region.start for region in regions):
                     self.split_flat.add(name)
-                if any(region.shard for region in regions):
+                if any(region.shard and not region.shard.of_experts for region in regions):
                     self.split_by_tp.add(name)
 
     def exercised(self, scenario: Scenario) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Recorder:
         self.dtype, layout = DTYPES[paths.scenario.precision], paths.scenario.phases[paths.phase].layout
         self.writer = RecordWriter(paths.folder, rank, limits.large_bytes)
         self.between_checks = limits.records_between_checks(engine.elements, layout)
-        self.uses_digests = engine.elements >= limits.digests_from and layout.tp == 1
+        self.uses_digests = engine.elements >= limits.digests_from and layout.tp == layout.ep == layout.pp == 1
         self.shares_weights = self.uses_digests and layout.zero in (1, 2)
         self._moments = set(plan.moments)
         self._unchecked = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -25,20 +26,23 @@ class Gradients:
         clip: float,
         loss_scale: float,
         on_progress: Callable[[str], None],
+        routes: dict[str, torch.Tensor] | None = None,
     ) -> None:
-        self.models, self.state, self.batches = models, state, batches
+        self.models, self.batches, self.routes = models, batches, routes or {}
+        self._run = functools.partial(models.run, state=state, batches=batches, clip=clip, routes=routes)
         self.clip, self.loss_scale = clip, loss_scale
         self.dtype, self.on_progress = models.task.dtype, on_progress
         on_progress("the gradient")
-        self.exact = models.run(models.exact, state, batches, clip)
+        self.exact = self._run(models.exact)
         if not models.is_known_to_repeat:
             self._require_that_it_repeats()
             models.is_known_to_repeat = True
         self._peak_noise = dict.fromkeys(self.exact.gradients, 0.0)
         self._norm_noise = dict.fromkeys(self.exact.gradients, 0.0)
         self._buffer_noise = dict.fromkeys(self.exact.buffers, 0.0)
+        self._score_noise = dict.fromkeys(self.exact.scores, 0.0)
         self._loss_noise = self._raw_norm_noise = 0.0
-        self._measure(models.run(models.working, state, batches, clip, loss_scale=loss_scale))
+        self._measure(self._run(models.working, loss_scale=loss_scale))
 
     def measure_more(self) -> None:
         if not self.models.task.is_built_in:
@@ -46,13 +50,13 @@ class Gradients:
         generator = torch.Generator(self.models.device).manual_seed(0)
         for probe in range(rounding.PROBES):
             self.on_progress(f"the gradient's noise, probe {probe + 1} of {rounding.PROBES}")
-            self._measure(self.models.run(self.models.exact, self.state, self.batches, self.clip, dither=generator))
+            self._measure(self._run(self.models.exact, dither=generator))
 
     def may_overflow(self) -> bool:
         """Whether the working precision overflows at this loss scale, or comes near enough for the order to matter."""
         # A rank's gradient is averaged after it is computed, so it is DP times its share.
         scale = self.loss_scale * len(self.batches) * 2
-        norm = self.models.run(self.models.working, self.state, self.batches, self.clip, loss_scale=scale).norm
+        norm = self._run(self.models.working, loss_scale=scale).norm
         return not norm < float("inf")
 
     def bound(self, name: str) -> float:
@@ -84,12 +88,18 @@ class Gradients:
         noise = self._buffer_noise[name] + rounding.unit(self.dtype) * rounding.peak(exact.nan_to_num(0.0, 0.0, 0.0))
         return rounding.margin(exact.numel()) * noise
 
+    def score_bound(self, layer: str) -> float:
+        """On each of a router's scores. An engine may choose by their softmax, which it takes in fp32."""
+        exact = self.exact.scores[layer]
+        softmax = rounding.SOFTMAX_ROUNDINGS * rounding.unit(torch.float32) * (1 + rounding.peak(exact))
+        return rounding.margin(exact.numel()) * self._score_noise[layer] + softmax
+
     def _require_that_it_repeats(self) -> None:
         """Randomness in a model would pass for rounding and widen the bounds, or be blamed on the engine."""
         exact = self.exact.gradients
         length = sum(self.exact.squares.values()) ** 0.5
         for seed in range(rounding.PROBES if self.exact.drew_random_numbers else 1):
-            again = self.models.run(self.models.exact, self.state, self.batches, self.clip, seed=seed + 1).gradients
+            again = self._run(self.models.exact, seed=seed + 1).gradients
             change = sum(rounding.square_sum(again.pop(name).sub_(exact[name])) for name in exact) ** 0.5
             if change > rounding.UPDATE_ROUNDINGS * rounding.unit(torch.float32) * length:  # threads may reorder a sum
                 raise HarnessError(
@@ -119,5 +129,7 @@ class Gradients:
         for name, exact in self.exact.buffers.items():
             error = (probe.buffers[name].double() - exact.double()).nan_to_num(0.0, 0.0, 0.0)
             self._buffer_noise[name] = max(self._buffer_noise[name], rounding.peak(error))
+        for layer, exact in self.exact.scores.items():
+            self._score_noise[layer] = max(self._score_noise[layer], rounding.peak(probe.scores[layer] - exact))
         self._loss_noise = max(self._loss_noise, abs(probe.loss - self.exact.loss))
         self._raw_norm_noise = max(self._raw_norm_noise, abs(probe.norm - self.exact.norm))

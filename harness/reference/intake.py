@@ -1,4 +1,4 @@
-"""The first half of a step: the loss, the buffers, and the gradient that reached each group's optimizer."""
+"""The first half of a step: the routes, the loss, the buffers, and the gradient that reached each group's optimizer."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from harness.bounds.prediction import Prediction, Statistic, compare_predictions
 from harness.optimizers import family_of
 from harness.optimizers.group_step import GroupStep, Intake
 from harness.reference.gradients import Gradients
+from harness.reference.routes import check_routes
 from harness.reference.sums import GradientSums, clipped_norm, gradient_scale
 from harness.results import Comparison
-from harness.state.names import BUFFER, ENGINE, GRADIENT, LOSS, Key, group_name
+from harness.state.names import BUFFER, ENGINE, GRADIENT, LOSS, ROUTES, Key, group_name
 from harness.state.records import Moment
 
 
@@ -39,7 +40,8 @@ def check_intake(gradients: Gradients, after: Moment, steps: list[GroupStep], ha
 def _check(gradients: Gradients, after: Moment, steps: list[GroupStep], has_norm: bool) -> CheckedIntake:
     exact, clip = gradients.exact, gradients.clip
     buffers = {(name, BUFFER): Prediction(own, gradients.buffer_bound(name)) for name, own in exact.buffers.items()}
-    checked = CheckedIntake(Prediction(exact.loss, gradients.loss_bound()).compare(LOSS, after.loss))
+    checked = CheckedIntake(check_routes(gradients), predicted=[(layer, ROUTES) for layer in gradients.routes])
+    checked.forward.add(Prediction(exact.loss, gradients.loss_bound()).compare(LOSS, after.loss))
     checked.forward.add(compare_predictions(buffers, after.state))
     checked.predicted += buffers
     sums = [_check_group(gradients, step, checked) for step in steps]

@@ -21,6 +21,7 @@ from harness.state import allocator
 from harness.state.names import BUFFER, FROZEN, WORKING
 from harness.state.snapshot import Snapshot
 from harness.state.stretches import all_cores_in_each_operation, map_chunks
+from harness.workload.experts import routed_layers
 from harness.workload.tasks import Batch, Task, describe_parameters
 
 
@@ -35,6 +36,7 @@ class Pass:
     unused: set[str]  # the parameters that no micro-batch's loss depends on
     buffers: dict[str, torch.Tensor]  # as DP rank 0 leaves them
     drew_random_numbers: bool  # from torch's generator, whether or not they mattered
+    scores: dict[str, torch.Tensor]  # of each layer with experts: [DP rank, micro-batch, token, expert]
 
 
 class Models:
@@ -46,6 +48,7 @@ class Models:
         with _WithoutInitialising() if task.is_built_in else contextlib.nullcontext():
             self.working = task.build_model(0)
         self.parameters = describe_parameters(self.working)
+        self.top_k = {name: layer.top_k for name, layer in routed_layers(self.working).items()}
         aliases: dict[torch.Tensor, list[str]] = {}
         for name, buffer in self.working.named_buffers(remove_duplicate=False):
             aliases.setdefault(buffer, []).append(name)
@@ -69,15 +72,19 @@ class Models:
         loss_scale: float = 1.0,
         dither: torch.Generator | None = None,
         seed: int = 0,
+        routes: dict[str, torch.Tensor] | None = None,
     ) -> Pass:
+        """`routes` are shaped as `Pass.scores`, and say where each token goes."""
         try:
-            return self._run(model, state, batches, clip, loss_scale, dither, seed)
+            return self._run(model, state, batches, clip, loss_scale, dither, seed, routes or {})
         except Exception as error:
             if self.task.is_built_in or isinstance(error, MemoryError | torch.OutOfMemoryError):
                 raise
             if model is self.exact and not self._lacks_fp64:
                 self._lacks_fp64 = True
-                return self.run(model, state, batches, clip, loss_scale=loss_scale, dither=dither, seed=seed)
+                return self.run(
+                    model, state, batches, clip, loss_scale=loss_scale, dither=dither, seed=seed, routes=routes
+                )
             precision = "fp64" if model is self.exact else self.task.scenario.precision
             raise HarnessError(
                 f"the reference has to run this model in one process, on a CPU and in {precision}, and there it "
@@ -95,6 +102,7 @@ class Models:
         loss_scale: float,
         dither: torch.Generator | None,
         seed: int,
+        routes: dict[str, torch.Tensor],
     ) -> Pass:
         """Splits the batch as the engine does, since a layer such as BatchNorm makes that matter."""
 
@@ -113,19 +121,25 @@ class Models:
                     if parameter.requires_grad:
                         trained[name] = parameter
         count, loss = len(batches) * len(batches[0]), 0.0
+        layers = {name: layer for name, layer in routed_layers(model).items() if name in routes}
+        scores = {name: torch.zeros(own.shape, dtype=torch.float64) for name, own in routes.items()}
         seeded = self._seed(seed)
         with (
             _Totals(trained, with_summands=model is self.exact and not dither) as totals,
             all_cores_in_each_operation(),
         ):
-            for own_batches in reversed(batches):  # rank 0 last, so that its buffers remain
+            for rank, own_batches in reversed(list(enumerate(batches))):  # rank 0 last, so that its buffers remain
                 self._load_buffers(model, state, given)
-                for batch in own_batches:
+                for index, batch in enumerate(own_batches):
+                    for name, layer in layers.items():
+                        layer.routes = routes[name][rank, index].to(self.device)
                     columns = tuple(map(given, batch))
                     with self._arithmetic(model, dither):
                         share = self.task.loss(model, columns) / count
                         (share * loss_scale).backward()
                     loss += share.item()
+                    for name, layer in layers.items():
+                        scores[name][rank, index] = layer.scores
         drew = not all(map(torch.equal, seeded, self._generator_states()))
         unused = trained.keys() - totals.sums.keys()
         sums = {name: totals.sums[name] if name in totals.sums else torch.zeros_like(trained[name]) for name in trained}
@@ -144,6 +158,7 @@ class Models:
             unused,
             {name: buffer.to("cpu", copy=True) for name, buffer in buffers if (name, BUFFER) in state.values},
             drew,
+            scores,
         )
 
     def _empty(self, model: nn.Module) -> None:

@@ -44,5 +44,8 @@ class Semantics(Protocol):
     def is_same_at_any_layout(self, key: Key) -> bool:
         """Of a value that belongs to no parameter: whether it must be as in the run that trained on."""
 
+    def numbered_like(self, converted: Snapshot, saved: Snapshot) -> Snapshot:
+        """Where a checkpoint may number the optimizer's groups in its own way: with the numbers of the saved state."""
+
     def converted_keys(self, saved: Snapshot, converted: Snapshot) -> list[Key]:
         """Those of the saved state that a converted checkpoint must hold."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from harness.bounds.prediction import Prediction, compare_predictions
+from harness.errors import HarnessError
 from harness.optimizers import family_of
 from harness.optimizers.group_step import GroupStep, IncompleteState
 from harness.reference import options
@@ -19,6 +20,7 @@ from harness.reference.gradients import Gradients
 from harness.reference.intake import check_intake
 from harness.reference.model import Reference
 from harness.reference.partitions import check_update
+from harness.reference.routes import idle_experts
 from harness.reference.semantics import Semantics
 from harness.results import Comparison, Difference, Step
 from harness.state import allocator, names
@@ -62,7 +64,7 @@ class ReferenceStep:
         batches = self.reference.task.micro_batches(self.number, self.scenario.phases[self.phase])
         scale = self.semantics.loss_scale(self.before)
         clip = self.scenario.clip_in(self.phase)
-        gradients = Gradients(self.reference.models, self.before, batches, clip, scale, on_progress)
+        gradients = Gradients(self.reference.models, self.before, batches, clip, scale, on_progress, self._routes())
         allocator.give_back_freed_memory()
         skipped = self._is_skipped(gradients)
         steps = [] if skipped else self._group_steps(gradients, on_progress)
@@ -88,8 +90,15 @@ class ReferenceStep:
             intake.scale_bounds,
             {step.index: any(step.shown) for step in steps if step.shown},
             [step.warning for step in steps if step.warning],
+            [idle_experts(gradients)] if gradients.routes and not skipped else [],
         )
         return CheckedStep(comparison, self._history(gradients, skipped, comparison), sharpness)
+
+    def _routes(self) -> dict[str, torch.Tensor]:
+        routes = {layer: self.after.gradients.get((layer, names.ROUTES)) for layer in self.reference.models.top_k}
+        if unseen := [layer for layer, own in routes.items() if own is None]:
+            raise HarnessError(f"no rank saw where {unseen[0]} sent its tokens, so no step can be predicted")
+        return {layer: own.bool() for layer, own in routes.items()}
 
     def _is_skipped(self, gradients: Gradients) -> bool:
         if self.number in self.scenario.overflow:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from harness.scenario.models import Mlp, Tensors, Transformer, has_adapters
+from harness.scenario.models import Mlp, Moe, Tensors, Transformer, has_adapters
 from harness.scenario.problems import Problem
 from harness.scenario.schema import Scenario
 
@@ -16,9 +16,11 @@ def check_model(scenario: Scenario) -> None:
             raise Problem(
                 ("model", "kv_heads"), f"{model.heads} heads cannot be divided among {model.kv_heads} KV heads"
             )
+    if isinstance(model, Moe) and model.routes > model.experts:
+        raise Problem(("model", "top_k"), f"a row cannot go to {model.routes} of {model.experts} experts")
     for index, phase in enumerate(scenario.phases):
         keys = ("phases", index, "tp")
-        if phase.tp > 1 and isinstance(model, Mlp | Tensors):
+        if phase.tp > 1 and isinstance(model, Mlp | Tensors | Moe):
             raise Problem(keys, f"the {model.type} model does not split under TP; use 'model: {{type: transformer}}'")
         if phase.tp > 1 and has_adapters(model):
             raise Problem(

@@ -18,6 +18,7 @@ from harness.scenario.values import (
 )
 
 TaskName = Literal["causal-lm", "masked-lm", "seq2seq", "classification", "image-classification"]
+MOE_INPUTS, MOE_OUTPUTS = 13, 5
 
 
 class _Model(Section):
@@ -55,6 +56,20 @@ class Tensors(_Model):
     """Whether the model keeps a buffer that changes at each step."""
 
 
+class Moe(_Model):
+    type: Literal["moe"]
+    experts: Degree = 4
+    """In each layer, which is DeepSpeed's `MoE`."""
+    top_k: Degree | None = None
+    """The experts that each row goes to. 2 if left out, or 1 where there is only one."""
+    layers: Degree = 1
+    hidden: Count = 11
+
+    @property
+    def routes(self) -> int:
+        return self.top_k or min(2, self.experts)
+
+
 class HuggingFace(_Model):
     type: Literal["hf"]
     config: RawConfig | str
@@ -73,7 +88,7 @@ class Custom(_Model):
     """`module:function` that takes `(step, size)` and returns a tuple of tensors with `size` rows."""
 
 
-Model = Mlp | Transformer | Tensors | HuggingFace | Custom
+Model = Mlp | Transformer | Tensors | Moe | HuggingFace | Custom
 MODELS: dict[str, type[_Model]] = {
     get_args(model.model_fields["type"].annotation)[0]: model for model in get_args(Model)
 }

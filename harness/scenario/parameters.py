@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from harness.optimizers import family_of
-from harness.scenario.models import Mlp, Model, Tensors, Transformer
+from harness.scenario.models import MOE_INPUTS, MOE_OUTPUTS, Mlp, Model, Moe, Tensors, Transformer
 from harness.scenario.problems import Problem
 from harness.scenario.schema import Scenario
 from harness.scenario.source import KeyPath
@@ -20,11 +20,12 @@ class Parameter:
     shape: tuple[int, ...]
     aliases: tuple[str, ...] = ()  # a tied parameter's other names
     trainable: bool = True
+    earlier_names: tuple[str, ...] = ()  # those that the scenario knows it by, if a pipeline has renamed it
 
     def matches(self, glob: str) -> bool:
         if glob.lower() in ("matrices", "vectors"):
             return (len(self.shape) >= 2) == (glob.lower() == "matrices")
-        return any(fnmatchcase(name, glob) for name in (self.name, *self.aliases))
+        return any(fnmatchcase(name, glob) for name in self.earlier_names or (self.name, *self.aliases))
 
 
 def declared_parameters(model: Model) -> list[Parameter] | None:
@@ -36,6 +37,8 @@ def declared_parameters(model: Model) -> list[Parameter] | None:
         return list(itertools.chain(*linears, *norms))
     if isinstance(model, Transformer):
         return _transformer(model)
+    if isinstance(model, Moe):
+        return _moe(model)
     if isinstance(model, Tensors):
         return [
             Parameter(f"tensors.{n}.weight", tuple(shape), ("again.weight",) if model.tied and n == 0 else ())
@@ -66,6 +69,19 @@ def _transformer(model: Transformer) -> list[Parameter]:
         parameters += _layer(f"layers.{n}.{name}", *shape)
     head = [] if model.tied else [Parameter("lm_head.weight", (model.vocab, hidden))]
     return [*parameters, *_layer("norm", hidden), *head]
+
+
+def _moe(model: Moe) -> list[Parameter]:
+    hidden = model.hidden
+    parameters = _layer("first", hidden, MOE_INPUTS)
+    for n in range(model.layers):
+        parameters += _layer(f"layers.{n}.norm", hidden)
+        parameters.append(Parameter(f"layers.{n}.moe.deepspeed_moe.gate.wg.weight", (model.experts, hidden)))
+        for index in range(model.experts):
+            expert = f"layers.{n}.moe.deepspeed_moe.experts.deepspeed_experts.{index}"
+            parameters += _layer(f"{expert}.up_proj", 2 * hidden, hidden)
+            parameters += _layer(f"{expert}.down_proj", hidden, 2 * hidden)
+    return parameters + _layer("last", MOE_OUTPUTS, hidden)
 
 
 def matching(globs: list[str], parameters: list[Parameter], keys: KeyPath) -> list[Parameter]:

@@ -24,7 +24,10 @@ from harness.scenario.vocabulary import brief
 
 # Keys of optimizer.params that choose a kernel and leave the mathematics alone.
 KERNEL_OPTIONS = ("torch_adam", "foreach", "fp32_optimizer_states")
-_SECTIONS = ("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "tensor_parallel", "checkpoint")
+_SECTIONS = (
+    *("zero_optimization", "optimizer", "scheduler", "fp16", "bf16"),
+    *("tensor_parallel", "expert_parallel", "checkpoint"),
+)
 
 
 def merged(base: RawConfig, over: RawConfig) -> RawConfig:
@@ -92,6 +95,8 @@ def _phase_values(config: RawConfig) -> Iterator[tuple[str, Any]]:
     for key, dotted in sources.items():
         if (value := setting(config, dotted)) is not None:
             yield key, (value or 1) if key == "tp" else value
+    if setting(config, "expert_parallel.enabled") and (ep := setting(config, "expert_parallel.autoep_size")):
+        yield "ep", ep
 
 
 def check_agreement(scenario: Scenario) -> None:

@@ -15,6 +15,7 @@ FROZEN = "frozen"
 BUFFER = "buffer"
 GROUP = "group"
 GRADIENT = "gradient"
+ROUTES = "routes"  # of a layer with experts, beside the gradients of a step
 OWN_STATES = (MASTER, WORKING, FROZEN, BUFFER, GROUP)
 
 ENGINE = "<engine>"
@@ -33,6 +34,20 @@ def group_name(index: int) -> str:
 
 def is_group(name: str) -> bool:
     return name.startswith("<group ")
+
+
+def group_index(name: str) -> int:
+    return int(name.removeprefix("<group ").removesuffix(">"))
+
+
+def of_group(field: str, index: int) -> str:
+    """One group's entry in a field of the scheduler."""
+    return f"{field} of {group_name(index)}"
+
+
+def group_in(key: Key) -> str | None:
+    """The group to which an option, or such an entry, belongs."""
+    return next(filter(is_group, (key[0], key[1].rpartition(" of ")[2])), None)
 
 
 def extra_state_name(module: str) -> str:

@@ -16,7 +16,7 @@ from harness.state.compare import compare_values, same_bits, unlocated
 from harness.state.digests import Digest, PartDigest, digest_of_part, joined
 from harness.state.forms import Form
 from harness.state.large import LargeTensor, TensorFile, digest_of, loaded
-from harness.state.names import BUFFER, GRADIENT, MASTER, OWN_STATES, Key, is_parameter
+from harness.state.names import BUFFER, GRADIENT, MASTER, OWN_STATES, Key, group_in, is_parameter
 from harness.state.snapshot import Region, Snapshot
 from harness.state.stretches import WHOLE_TENSORS, map_on_all_cores
 
@@ -29,6 +29,7 @@ class Piece(NamedTuple):
     # A whole value that an optimizer keeps for the rank's partition or shard, and so may differ from another rank's.
     is_local: bool = False
     form: Form | None = None
+    part: tuple[int, ...] = ()  # tells apart the ranks that hold other layers or other experts
 
 
 def assemble(pieces: Iterable[Piece]) -> Snapshot:
@@ -42,7 +43,9 @@ def assemble(pieces: Iterable[Piece]) -> Snapshot:
         snapshot.conflicts += one.conflicts
         snapshot.copies |= one.copies
     snapshot.forms = {key: parts[0].form for key, parts in by_key.items() if parts[0].form}
-    snapshot.conflicts += _absent_copies(snapshot)
+    snapshot.conflicts += _absent_copies(
+        snapshot, {own.region.rank: own.part for parts in by_key.values() for own in parts}
+    )
     return snapshot
 
 
@@ -188,14 +191,29 @@ def _as_conflict(difference: Difference, ranks: list[int]) -> Difference:
     return difference
 
 
-def _absent_copies(snapshot: Snapshot) -> list[Difference]:
-    """A rank that holds part of a master weight holds each of its states too, and every rank holds all the rest."""
+def _absent_copies(snapshot: Snapshot, part_of: dict[int, tuple[int, ...]]) -> list[Difference]:
+    """A rank that holds part of a master weight holds each of its states too.
+
+    A buffer or a group is held by every rank that has the same part of the model, and all the rest by every rank.
+    """
     holders = {key: {region.rank for region in regions} for key, regions in snapshot.regions.items()}
-    everyone = set().union(*holders.values())
-    absent = []
-    for (name, state), ranks in holders.items():
-        if state == BUFFER or state not in (*OWN_STATES, GRADIENT):
-            due = holders.get((name, MASTER), set()) if is_parameter(name) and state != BUFFER else everyone
-            if due - ranks:
-                absent.append(Difference(name, state, kind="missing", ranks=sorted(due - ranks)))
-    return absent
+    in_group: dict[str | None, set[int]] = defaultdict(set)
+    for key, ranks in holders.items():
+        in_group[group_in(key)] |= ranks
+
+    def with_the_same_parts(ranks: set[int]) -> set[int]:
+        parts = {part_of[rank] for rank in ranks}
+        return {rank for rank, part in part_of.items() if part in parts}
+
+    def due(key: Key) -> set[int]:
+        name, state = key
+        if state == BUFFER:
+            return with_the_same_parts(holders[key])
+        if state in (*OWN_STATES, GRADIENT):
+            return set()
+        if is_parameter(name):
+            return holders.get((name, MASTER), set())
+        return with_the_same_parts(in_group[group_in(key)]) if group_in(key) else set(part_of)
+
+    absent = {key: due(key) - ranks for key, ranks in holders.items()}
+    return [Difference(*key, kind="missing", ranks=sorted(ranks)) for key, ranks in absent.items() if ranks]

@@ -51,7 +51,7 @@ class Moment:
     """Every rank's record of one moment, assembled."""
 
     state: Snapshot
-    gradients: Snapshot  # as the optimizer received them: reduced, unscaled and clipped
+    gradients: Snapshot  # as the optimizer received them: reduced, unscaled and clipped. With any experts' routes
     calls: list[Call]
     calls_in_halves: bool
     loss: float

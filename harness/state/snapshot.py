@@ -22,10 +22,11 @@ _TINY_BYTES = 256  # about what a digest takes
 
 @dataclass(frozen=True)
 class Shard:
-    """The part of a tensor that one TP rank holds: runs of (start, length) along one dimension."""
+    """The part of a tensor that one TP or EP rank holds: runs of (start, length) along one dimension."""
 
     dim: int
     runs: tuple[tuple[int, int], ...]
+    of_experts: bool = False  # whether the tensor is a stack of matrices, of which the shard has some whole
 
     def take(self, full: torch.Tensor) -> torch.Tensor:
         return torch.cat([full.narrow(self.dim, start, length) for start, length in self.runs], self.dim)

@@ -14,14 +14,17 @@ from harness.lookup import look_up, search_beside
 from harness.reference.schedule import Schedule
 from harness.scenario.capacity import Machine, Size, declared_size, require_room
 from harness.scenario.models import Custom
+from harness.scenario.parallel_rules import check_experts
 from harness.scenario.parameters import Parameter, declared_parameters, frozen_groups
 from harness.scenario.problems import Problem
 from harness.scenario.schema import Scenario
+from harness.scenario.source import KeyPath
 from harness.stages import stage
 from harness.state.values import parts_of
 from harness.workers import measuring
 from harness.workers.orders import Inspection
 from harness.workload.blame import blamed_on
+from harness.workload.experts import routed_layers
 from harness.workload.optimizers import build_optimizer, full_options
 from harness.workload.tasks import Task, describe_parameters
 
@@ -67,6 +70,10 @@ def _try(scenario: Scenario, folder: Path, machine: Machine) -> list[Parameter]:
     for index, phase in enumerate(scenario.phases):
         if isinstance(heads, int) and heads % phase.tp:
             raise Problem(("phases", index, "tp"), f"{heads} heads cannot be divided among {phase.tp} TP ranks")
+        if phase.sp > 1:
+            _require_fit_for_ulysses(model, phase.sp, ("phases", index, "sp"))
+    if layers := list(routed_layers(model).values()):
+        check_experts(scenario, parameters, layers[0].width)
     with blamed_on("model", "batch" if is_custom else "config"):
         batch = task.micro_batches(1, scenario.phases[0])[0][0]
     with blamed_on("model"):
@@ -74,6 +81,17 @@ def _try(scenario: Scenario, folder: Path, machine: Machine) -> list[Parameter]:
         if getattr(loss, "ndim", None) != 0 or not loss.requires_grad:
             raise TypeError("forward(*batch) must return the mean loss, as a tensor of no dimensions")
     return parameters
+
+
+def _require_fit_for_ulysses(model: Any, sp: int, keys: KeyPath) -> None:
+    config = model.config.get_text_config()
+    has_interface = getattr(model, "_supports_sdpa", False) and getattr(model, "_supports_attention_backend", False)
+    if not (has_interface and getattr(config, "num_key_value_heads", None)):
+        needs = "num_key_value_heads, and sdpa behind Transformers' attention interface"
+        raise Problem(keys, f"Ulysses needs a model with {needs}, which {config.model_type} is not")
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if heads % sp or (kv_heads % sp and sp % kv_heads):
+        raise Problem(keys, f"{heads} heads with {kv_heads} KV heads cannot be divided among {sp} SP ranks")
 
 
 def _require_room(size: Size, task: Task, folder: Path, model: torch.nn.Module | None, machine: Machine) -> None:

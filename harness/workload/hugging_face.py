@@ -11,10 +11,12 @@ import torch
 from torch import nn
 
 from harness.scenario.models import HuggingFace
+from harness.scenario.parallel_rules import check_autoep_model
 from harness.scenario.problems import Problem
 from harness.scenario.vocabulary import unknown
 from harness.workload import dropout, rows
 from harness.workload.blame import blamed_on
+from harness.workload.experts import StackedExperts, routed_layers
 from harness.workload.smoothing import Smoothly
 
 
@@ -57,6 +59,35 @@ class HuggingFaceModel:
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
             enable({"use_reentrant": False, "context_fn": _when_first_run_and_repeated})
         return model if self.spec.lora is None else self._with_adapters(model, self.spec.lora)
+
+    def build_with_stacked_experts(self) -> nn.Module:
+        self._require_plain_routing()
+        model = self.build()
+        blocks = {name: module for name, module in model.named_modules() if hasattr(module, "experts")}
+        if not blocks:
+            raise Problem(("model", "config"), "no layer of this model has experts")
+        for name, block in blocks.items():
+            if not hasattr(block.experts, "gate_up_proj"):
+                raise Problem(("model", "config"), "AutoEP needs Transformers 5, which stacks the experts' weights")
+            self._block_class = type(block)
+            model.set_submodule(name, StackedExperts(block))
+        return model
+
+    def put_back_blocks(self, model: Any) -> None:
+        """Makes Transformers' own model of one with stacked experts."""
+        for name, layer in routed_layers(model).items():
+            assert isinstance(layer, StackedExperts)
+            with torch.device("meta"):
+                block = self._block_class(model.config)
+            model.set_submodule(name, layer.as_in_transformers(block))
+
+    def _require_plain_routing(self) -> None:
+        check_autoep_model(self.config.model_type)
+        if self.config.output_router_logits:
+            cause = "the auxiliary loss depends on the layout, so under AutoEP output_router_logits must be false"
+            raise Problem(("model", "config"), cause)
+        if self.config.hidden_act != "silu":
+            raise Problem(("model", "config"), f"AutoEP's experts use silu, and hidden_act is {self.config.hidden_act}")
 
     def _with_adapters(self, base: nn.Module, given: dict[str, Any]) -> nn.Module:
         import peft

@@ -27,7 +27,7 @@ class MlpModel(nn.Module):
             inputs = layer(inputs)
             if index < len(self.norms):
                 inputs = functional.gelu(self.norms[index](inputs))
-        return (_widened(inputs) - _widened(targets)).square().mean()
+        return squared_error(inputs, targets)
 
 
 class TransformerModel(nn.Module):
@@ -67,7 +67,7 @@ class _Block(nn.Module):
         self.attention_norm = nn.LayerNorm(spec.hidden)
         self.attention = _Attention(spec)
         self.mlp_norm = nn.LayerNorm(spec.hidden)
-        self.mlp = _FeedForward(spec.hidden)
+        self.mlp = FeedForward(spec.hidden)
 
     def forward(self, stream: torch.Tensor) -> torch.Tensor:
         stream = stream + self.attention(self.attention_norm(stream))
@@ -98,7 +98,7 @@ class _Attention(nn.Module):
         return projected.view(rows, length, size // (per_key * self.width), per_key, self.width).permute(0, 2, 3, 1, 4)
 
 
-class _FeedForward(nn.Module):
+class FeedForward(nn.Module):
     def __init__(self, hidden: int) -> None:
         super().__init__()
         self.up_proj = nn.Linear(hidden, 2 * hidden)
@@ -128,7 +128,7 @@ class TensorsModel(nn.Module):
             output = output + self.again(features[:, : self.edges[1]].square()) / 4
         if isinstance(self.calls, torch.Tensor):
             self.calls += 1
-        return (_widened(output) - _widened(targets)).square().mean()
+        return squared_error(output, targets)
 
 
 class _FeatureReader(nn.Module):
@@ -140,9 +140,13 @@ class _FeatureReader(nn.Module):
         return torch.tanh(features @ self.weight.reshape(features.shape[1]))
 
 
+def squared_error(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return (widened(outputs) - widened(targets)).square().mean()
+
+
 def next_token_loss(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    return functional.cross_entropy(_widened(logits).flatten(0, 1), tokens[:, 1:].flatten())
+    return functional.cross_entropy(widened(logits).flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
+def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

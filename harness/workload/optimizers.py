@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from harness.optimizers import family_of
+from harness.scenario.parallelism import is_pipeline
 from harness.scenario.parameters import assign_groups, declared_parameters
 from harness.scenario.problems import Problem
 from harness.scenario.schema import Group, Scenario
@@ -79,6 +80,11 @@ def _require_whole_matrices(scenario: Scenario, group: Group) -> None:
                 ("phases", index, "zero"),
                 f"{group.type} takes only matrices, and ZeRO-{phase.zero} flattens a group's parameters into one "
                 "vector. Use 'zero: 0', or 'type: muon' for DeepSpeed's Muon",
+            )
+        if is_pipeline(scenario, index) and scenario.precision == "bf16":
+            raise Problem(
+                ("phases", index, "pp"),
+                f"{group.type} takes only matrices, and a pipeline in bf16 flattens a group's parameters into a vector",
             )
     if parameters := declared_parameters(scenario.model):
         index = scenario.optimizer.index(group)

@@ -11,10 +11,12 @@ from torch import nn
 
 from harness.lookup import look_up
 from harness.scenario import models as specs
-from harness.scenario import schema
+from harness.scenario import parallelism, schema
 from harness.scenario.parameters import Parameter, declared_parameters, matching
 from harness.workload import dropout, models
+from harness.workload.experts import MoeModel
 from harness.workload.hugging_face import HuggingFaceModel
+from harness.workload.layers import LayeredModel
 from harness.workload.rows import progressions
 
 Batch = tuple[torch.Tensor, ...]
@@ -42,6 +44,8 @@ class Task:
         has_base = specs.has_adapters(self.spec)
         self._seed(0 if has_base else phase)
         model = self._construct()
+        if parallelism.is_layered(self.scenario):
+            model = LayeredModel(model, self.spec)
         dropout.zero_rates(model)
         frozen = matching(self.spec.frozen, describe_parameters(model), ("model", "frozen"))
         for parameter in frozen:
@@ -79,6 +83,8 @@ class Task:
             return models.MlpModel(spec)
         if isinstance(spec, specs.Transformer):
             return models.TransformerModel(spec)
+        if isinstance(spec, specs.Moe):
+            return MoeModel(spec)
         if isinstance(spec, specs.Tensors):
             unused = matching(spec.unused, declared_parameters(spec) or [], ("model", "unused"))
             return models.TensorsModel(spec, {parameter.name for parameter in unused})
@@ -88,7 +94,7 @@ class Task:
                 raise TypeError(f"{spec.build} returned {type(model).__name__}, not a torch.nn.Module")
             return model
         assert self.hf
-        return self.hf.build()
+        return self.hf.build_with_stacked_experts() if parallelism.uses_autoep(self.scenario) else self.hf.build()
 
     def _rows(self, step: int) -> Batch:
         spec, rows = self.spec, self.scenario.rows
@@ -97,6 +103,9 @@ class Task:
         if isinstance(spec, specs.Mlp):
             inputs = torch.randn(rows, spec.sizes[0], generator=generator)
             return inputs, _teacher(inputs, spec.sizes[-1])
+        if isinstance(spec, specs.Moe):
+            inputs = torch.randn(rows, specs.MOE_INPUTS, generator=generator)
+            return inputs, _teacher(inputs, specs.MOE_OUTPUTS)
         if isinstance(spec, specs.Tensors):
             features = torch.randn(rows, sum(map(math.prod, spec.shapes)), generator=generator)
             return features, torch.randn(rows, generator=generator)
@@ -114,9 +123,16 @@ def describe_parameters(model: nn.Module) -> list[Parameter]:
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
+    earlier = model.earlier_names if isinstance(model, LayeredModel) else {}
     return [
-        # zero.Init empties a parameter as soon as it is built, and keeps its shape in ds_shape.
-        Parameter(name, tuple(getattr(parameter, "ds_shape", parameter.shape)), tuple(aliases), parameter.requires_grad)
+        Parameter(
+            name,
+            # zero.Init empties a parameter as soon as it is built, and keeps its shape in ds_shape.
+            tuple(getattr(parameter, "ds_shape", parameter.shape)),
+            tuple(aliases),
+            parameter.requires_grad,
+            earlier.get(name, ()),
+        )
         for parameter, (name, *aliases) in names.items()
     ]
 

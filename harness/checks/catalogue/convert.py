@@ -19,6 +19,7 @@ def _compare(conversion: Conversion) -> Comparison:
     if conversion.scenario.frontend == "trainer" and has_adapters(conversion.scenario.model):
         # Trainer leaves the base out, all but the second name of a tied weight. `restore` compares the live one.
         saved, converted = saved.without(FROZEN), converted.without(FROZEN)
+    converted = conversion.semantics.numbered_like(converted, saved)
     values = {key: saved.values[key] for key in conversion.semantics.converted_keys(saved, converted)}
     conflicts = [found for found in saved.conflicts if found.state != WORKING]
     return compare_snapshots(Snapshot(values, saved.regions, conflicts), converted)

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from harness.engines.deepspeed import internals, saved_state
+from harness.engines.deepspeed import internals, placement, saved_state
 from harness.engines.deepspeed.internals import MasterTensor, Slot
 from harness.errors import HarnessError
 from harness.optimizers import COUNTS
 from harness.state import names
 from harness.state.forms import form_of
+from harness.state.groups import in_groups
 from harness.state.modules import module_values, persistent_buffers
 from harness.state.pieces import Piece, assemble
 from harness.state.snapshot import Region, Snapshot, scheduler_fields
@@ -22,15 +23,17 @@ from harness.state.values import parts_of
 class Capture:
     """The pieces are views of the engine's tensors: write them down or copy them before it steps again."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Any, group_of: dict[str, int] | None = None) -> None:
+        """With `group_of`, each of the engine's groups is listed under the number that its first member has there."""
         self.engine = engine
         self.outer_scheduler: Any = None  # one that the front end steps, where the engine has none
         self.rank = torch.distributed.get_rank()
-        self.names = {parameter: name for name, parameter in engine.module.named_parameters()}
+        self._global_names = placement.GlobalNames(engine.module)
+        self.names = self._global_names.of_parameters
         parts = [engine, engine.module, engine.optimizer, engine.basic_optimizer, *internals.state_holders(engine)]
         self._own_parts = set(map(id, [*parts, internals.inner_optimizer(engine)]))
-        tp = internals.tp_rank(engine), engine.mp_world_size
-        self.placements = {p: internals.whole_shape_and_shard(name, p, *tp) for p, name in self.names.items()}
+        self.placements = placement.placements(engine, self.names)
+        self.group_numbers = group_of and [group_of[self.names[own[0]]] for own in internals.group_members(engine)]
 
     def state(self) -> list[Piece]:
         engine = self.engine
@@ -44,7 +47,12 @@ class Capture:
             state = names.WORKING if parameter.requires_grad else names.FROZEN
             stretches = internals.working_weights(parameter)
             pieces += [self._piece(parameter, state, start, values) for start, values in stretches if len(values)]
-        return pieces + _buffers(engine.module, self.rank)
+        for piece in _buffers(engine.module, self.rank):
+            pieces.append(piece._replace(key=(self._global_names.of(piece.key[0]), piece.key[1])))
+        if self.group_numbers:
+            pieces = in_groups(pieces, self.group_numbers)
+        part = placement.part_of_model(engine)
+        return [piece._replace(part=part) for piece in pieces]
 
     def gradients(self, master: MasterTensor, keywords: dict[str, Any]) -> Iterator[Piece]:
         """As a call of the optimizer's `step` with these `keywords` receives them."""

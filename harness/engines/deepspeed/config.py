@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from harness.deepspeed_names import CLIP
 from harness.engines.deepspeed import muon
 from harness.scenario.models import Transformer
+from harness.scenario.parallelism import uses_autoep
 from harness.scenario.raw_config import KERNEL_OPTIONS, merged, phase_config
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import setting
@@ -59,6 +60,8 @@ def engine_config(scenario: Scenario, index: int, elements: int, optimizer: RawC
     if phase.tp > 1:
         layers = {"partition_config": TRANSFORMER_TP} if isinstance(scenario.model, Transformer) else {}
         config["tensor_parallel"] = {"autotp_size": phase.tp, **layers}
+    if uses_autoep(scenario):
+        config["expert_parallel"] = {"enabled": True, "autoep_size": phase.ep}
     if scenario.scheduler and scenario.scheduler.is_deepspeeds:
         config["scheduler"] = {"type": scenario.scheduler.type, "params": scenario.scheduler.options}
     raw = phase_config(scenario, index)

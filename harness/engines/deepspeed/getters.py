@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from harness.crashes import cause_of
-from harness.engines.deepspeed import internals
+from harness.engines.deepspeed import internals, placement
 from harness.engines.deepspeed.capture import Capture
 from harness.engines.deepspeed.platform import import_deepspeed
 from harness.fixes.patching import overridden
@@ -34,7 +34,8 @@ class Getters:
         sizes = {p: math.prod(shape) for p, (shape, _) in capture.placements.items() if p.requires_grad}
         asked = [parameter for parameter, size in sizes.items() if size]
         self.not_compared: list[str] = []
-        if getattr(capture.engine.optimizer, "round_robin_gradients", False) and capture.engine.dp_world_size > 1:
+        degrees = placement.degrees(capture.engine)
+        if getattr(capture.engine.optimizer, "round_robin_gradients", False) and degrees["dp"] * degrees["sp"] > 1:
             asked = []
             self.not_compared.append(
                 "what DeepSpeed's safe_get_full_* functions give: under round_robin_gradients that is other "
@@ -52,7 +53,8 @@ class Getters:
     def answers(self) -> list[Piece]:
         """Each is this rank's copy of a tensor, or the text of a failure."""
         # DeepSpeed keeps nothing for a TP shard that is empty, and so has no answer on that rank.
-        questions = [own for own in self._questions() if _local_size(self.parameters[own[0]])]
+        held = {name for name, parameter in self.parameters.items() if _local_size(parameter)}
+        questions = [question for question in self._questions() if question[0] in held]
         failures = _from_all_ranks({question: text for question in questions if (text := self._failure(question))})
         return [
             Piece(question, failures[question], Region(self.capture.rank))

@@ -98,6 +98,18 @@ def master_tensors(engine: Any) -> list[MasterTensor]:
     ]
 
 
+def group_members(engine: Any) -> list[list[Any]]:
+    """The model's parameters in each group, whether or not this rank holds any of their state."""
+    wrapper, groups = engine.optimizer, inner_optimizer(engine).param_groups
+    if hasattr(wrapper, "sub_group_to_group_id"):
+        members: list[list[Any]] = [[] for _ in groups]
+        for index, parameters in enumerate(wrapper.fp16_groups):
+            members[wrapper.sub_group_to_group_id[index]] += parameters
+        return members
+    held = (getattr(wrapper, name, None) for name in ("bit16_groups", "bf16_groups", "fp16_groups"))
+    return next(filter(None, held), [group["params"] for group in groups])
+
+
 def gradient_and_scale(engine: Any, master: MasterTensor, keywords: dict[str, Any]) -> tuple[Any, float]:
     """Some wrappers leave unscaling and clipping to the kernel: ZeRO-3 to CPUAdam's, and ZeRO-0 to Lamb's."""
     if keywords.get("grads") is None:
@@ -185,10 +197,11 @@ def _even_split(split: dict[str, Any], local: tuple[int, ...], tp: int) -> list[
     return [local[dimension]] * tp if len(whole) == len(local) and whole[dimension] == tp * local[dimension] else None
 
 
-def tp_rank(engine: Any) -> int:
-    if engine.mp_world_size > 1 and engine.autotp_size() <= 1:
+def tp_rank_and_size(engine: Any) -> tuple[int, int]:
+    size = engine.mp_world_size // (engine.num_stages if engine.pipeline_parallelism else 1)
+    if size > 1 and (engine.autotp_size() <= 1 or engine.pipeline_parallelism):
         raise HarnessError("only AutoTP's tensor parallelism can be captured, and this engine has an mpu of its own")
-    return engine.mpu.get_tensor_model_parallel_rank() if engine.autotp_size() > 1 else 0
+    return engine.mpu.get_tensor_model_parallel_rank() if size > 1 else 0, size
 
 
 def loss_scaler(engine: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from harness.engines.deepspeed.older_releases import lacks
 from harness.engines.deepspeed.platform import import_deepspeed
 from harness.optimizers.families.muon import MUON
 from harness.scenario.native_adam import ADAM_OPTIONS, has_native_adam
+from harness.scenario.parallelism import has_experts
 from harness.scenario.schema import Phase, Scenario
 from harness.scenario.values import RawConfig
 from harness.state.records import Call
@@ -45,7 +46,7 @@ def config_section(
     scenario: Scenario, model: torch.nn.Module, groups: list[dict[str, Any]], kernel: dict[str, bool]
 ) -> tuple[RawConfig | None, bool]:
     """The config's optimizer section, if there can be one, and whether it needs no groups beside it."""
-    options = [{name: value for name, value in group.items() if name != "params"} for group in groups]
+    options = [{name: value for name, value in group.items() if name not in ("params", "name")} for group in groups]
     kinds = [group.type == MUON for group in scenario.optimizer]
     wanted = {p for group, is_muon in zip(groups, kinds, strict=True) if is_muon for p in group["params"]}
     if wanted != _matrices_that_deepspeed_picks(model) or not (all(kinds) or has_native_adam(scenario)):
@@ -68,14 +69,19 @@ def _matrices_that_deepspeed_picks(model: torch.nn.Module) -> set[Any]:
     }
 
 
-def client_optimizer(scenario: Scenario, groups: list[dict[str, Any]], classes: Classes) -> Any:
-    from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
-
+def mark(scenario: Scenario, groups: list[dict[str, Any]]) -> None:
     for group, spec in zip(groups, scenario.optimizer, strict=True):
         group["use_muon"] = spec.type == MUON
         for parameter in group["params"]:
             parameter.use_muon = spec.type == MUON
+
+
+def client_optimizer(scenario: Scenario, groups: list[dict[str, Any]], classes: Classes) -> Any:
+    from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
+
     if "adam_optimizer" not in inspect.signature(MuonWithAuxAdam).parameters:
+        if has_experts(scenario):
+            raise lacks("class for Muon that takes groups of experts")
         return MuonWithAuxAdam(_for_built_in_adamw(scenario, groups))
     return MuonWithAuxAdam(groups, adam_optimizer=lambda others: MixedOptimizer(others, scenario, classes))
 

@@ -10,7 +10,17 @@ from typing import Any
 
 import torch
 
-from harness.engines.deepspeed import cpu_adam, internals, muon, older_releases, saved_state
+from harness.engines.deepspeed import (
+    cpu_adam,
+    experts,
+    internals,
+    muon,
+    older_releases,
+    pipelines,
+    placement,
+    saved_state,
+    ulysses,
+)
 from harness.engines.deepspeed.capture import Capture, model_as_built
 from harness.engines.deepspeed.config import engine_config
 from harness.engines.deepspeed.getters import Getters
@@ -19,10 +29,13 @@ from harness.engines.deepspeed.optimizer_setup import set_up_optimizer
 from harness.engines.deepspeed.platform import import_deepspeed
 from harness.errors import HarnessError
 from harness.optimizers import family_of
-from harness.scenario.models import HuggingFace
+from harness.scenario import parallelism
+from harness.scenario.models import HuggingFace, Moe
+from harness.scenario.parameters import assign_groups
 from harness.stages import stage, under_test
 from harness.state.pieces import Piece
 from harness.state.records import Call
+from harness.workload.layers import LayeredModel
 from harness.workload.schedulers import build_scheduler
 from harness.workload.tasks import Task, describe_parameters
 
@@ -35,7 +48,9 @@ class DeepSpeedRank:
         muon.require_support(self.scenario, self.phase)
         self.is_native = uses_native_kernels(self.scenario)
         self.model = self._build_model()
-        self.elements = sum(math.prod(parameter.shape) for parameter in describe_parameters(self.model))
+        self.parameters = describe_parameters(self.model)
+        self.elements = sum(math.prod(parameter.shape) for parameter in self.parameters)
+        self.is_pipeline = parallelism.is_pipeline(self.scenario, phase)
         self.notes: list[str] = []
         self.not_compared: list[str] = []
 
@@ -45,7 +60,7 @@ class DeepSpeedRank:
     def prepare(self) -> None:
         if not self.phase.zero_init:
             self.model.to(self.device)  # first, since Adagrad makes its state beside the weights as it is built
-        self.optimizer = set_up_optimizer(self.scenario, self.index, self.model, self.is_native)
+        self.optimizer = set_up_optimizer(self.scenario, self.index, self.model, self.is_native, self._held)
         self.config = engine_config(self.scenario, self.index, self.elements, self.optimizer.section)
         self.not_compared += self.optimizer.not_compared
 
@@ -58,8 +73,11 @@ class DeepSpeedRank:
         return spec and build_scheduler(spec, optimizer, ticks)
 
     def build(self) -> None:
+        self._given = self._as_a_script_has_it()
+        micro_batch = self.config["train_micro_batch_size_per_gpu"]
         engine, *_ = import_deepspeed().initialize(
-            model=self.model,
+            model=self._given,
+            mpu=ulysses.register(self.model, self.phase.sp, micro_batch) if self.phase.sp > 1 else None,
             optimizer=self.optimizer.client,
             model_parameters=self.optimizer.parameters,
             lr_scheduler=self.torch_scheduler if self.has_torch_scheduler else None,
@@ -70,18 +88,27 @@ class DeepSpeedRank:
     def adopt(self, engine: Any, outer_scheduler: Any = None) -> None:
         """Takes the engine that was built. `outer_scheduler` is one that the driver steps."""
         with stage("capturing", "harness"):
-            stage_and_degrees = engine.zero_optimization_stage(), engine.dp_world_size, engine.mp_world_size
-            found = (*stage_and_degrees, engine.get_data_types()[0])
-            declared = (self.phase.zero, self.phase.dp, self.phase.tp, self.task.dtype)
-            if found != declared:
-                raise HarnessError(f"the engine has stage, DP, TP and dtype {found}, and the scenario says {declared}")
-            self.engine, self.capture = engine, Capture(engine)
+            self._require_as_declared(engine)
+            group_of = None
+            if parallelism.regroups(self.scenario):
+                groups = assign_groups(self.scenario, self.parameters)
+                group_of = {name: index for index, names in enumerate(groups) for name in names}
+                self._require_whole_model(engine)
+            self.engine, self.capture = engine, Capture(engine, group_of)
             self.capture.outer_scheduler = outer_scheduler
             self._watch_saves()
 
     def step(self, batches: Iterable[Any], loss_of: Callable[[Any, Any], torch.Tensor]) -> None:
+        if self.is_pipeline:
+            assert isinstance(self.model, LayeredModel)
+            pipelines.train_batch(self.engine, self.model, batches, loss_of)
+            return
+        sp, sp_rank = self.phase.sp, self.phase.layout.coordinates(self.rank).sp
         for batch in batches:
-            self.engine.backward(loss_of(self.engine, batch))
+            if sp > 1:
+                self.engine.backward(loss_of(ulysses.SequencePart(self.engine, sp, sp_rank), batch) / sp)
+            else:
+                self.engine.backward(loss_of(self.engine, batch))
             self.engine.step()
 
     def save(self, folder: Path) -> None:
@@ -121,6 +148,8 @@ class DeepSpeedRank:
 
     def watch(self, on_gradients: Callable[[Iterable[Piece]], None], on_call: Callable[[Call], None]) -> None:
         groups = self.scenario.optimizer
+        if self.capture.group_numbers:
+            groups = [groups[number] for number in self.capture.group_numbers]
         masters = {
             master.tensor: master
             for master in internals.master_tensors(self.engine)
@@ -128,6 +157,8 @@ class DeepSpeedRank:
         }
         for stepper in internals.steppers(self.engine):
             stepper.register_step_pre_hook(functools.partial(self._before_step, masters, on_gradients))
+        if parallelism.has_experts(self.scenario):
+            experts.RouteWatcher(self.engine, self.phase.layout, self.rank, on_gradients)
         muon.watch_newton_schulz(self.scenario, self.engine, on_call, in_fp32=not self.is_native)
 
     def classes(self) -> tuple[str, str]:
@@ -156,11 +187,44 @@ class DeepSpeedRank:
         save = self.engine.checkpoint_engine.save
 
         def watched(state_dict: Any, path: str) -> Any:
-            for key in saved_state.other_keys(state_dict):
+            holds_only_weights = Path(path).name.startswith("layer_")  # of a pipeline's layer, or of an expert
+            for key in () if holds_only_weights else saved_state.other_keys(state_dict):
                 self.not_compared.append(f"{key!r} in {Path(path).name}: the harness does not know where it lives")
             return save(state_dict, path)
 
         self.engine.checkpoint_engine.save = watched
+
+    def _as_a_script_has_it(self) -> torch.nn.Module:
+        if self.is_pipeline:
+            assert isinstance(self.model, LayeredModel)
+            return pipelines.as_pipeline(self.model, self.phase.pp)
+        if isinstance(self.scenario.model, Moe):
+            ep, dp_rank = self.phase.ep, self.phase.layout.coordinates(self.rank).dp
+            is_strided = self.config.get("use_data_before_expert_parallelism")
+            experts.put_in_moe_layers(self.model, ep, dp_rank // (self.phase.dp // ep) if is_strided else dp_rank % ep)
+        elif self.task.hf and parallelism.uses_autoep(self.scenario):
+            self.task.hf.put_back_blocks(self.model)
+        return self.model
+
+    def _held(self) -> dict[str, Any]:
+        return {name: parameter for parameter, name in placement.GlobalNames(self._given).of_parameters.items()}
+
+    def _require_as_declared(self, engine: Any) -> None:
+        degrees = placement.degrees(engine)
+        found = {"zero": engine.zero_optimization_stage(), **degrees, "dtype": engine.get_data_types()[0]}
+        declared = {key: getattr(self.phase, key) for key in ("zero", *degrees)} | {"dtype": self.task.dtype}
+        for key, value in declared.items():
+            if found[key] != value:
+                raise HarnessError(f"the engine has {key} {found[key]}, and the scenario says {value}")
+
+    def _require_whole_model(self, engine: Any) -> None:
+        """A parameter that no rank has would be missing from every record alike."""
+        by_rank: list[Any] = [None] * self.phase.ranks
+        torch.distributed.all_gather_object(by_rank, set(placement.GlobalNames(engine.module).of_parameters.values()))
+        if odd := set().union(*by_rank) ^ {parameter.name for parameter in self.parameters}:
+            raise HarnessError(
+                f"the ranks together do not hold the scenario's model: they differ from it in {min(odd)}"
+            )
 
     def _build_model(self) -> torch.nn.Module:
         if not self.phase.zero_init:

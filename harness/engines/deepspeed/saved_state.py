@@ -32,9 +32,10 @@ _LAYOUT = {
     *("zero_stage", "partition_count", "group_paddings", "param_alignment_paddings", "param_slice_mappings"),
     *("ds_zero_partition_groups", "universal_checkpoint_info", "checkpoint_parallel_dimensions"),
     *("buffer_names", "param_shapes", "frozen_param_shapes", "shared_params", "sparse_tensor_module_names"),
-    *("dp_world_size", "mp_world_size", "ds_config", "ds_version"),
+    *("dp_world_size", "mp_world_size", "ds_config", "ds_version", "num_experts", "ds_autoep_layers"),
 }
 _WORKED_OUT_AT_EACH_STEP = {"overflow"}
+EXPERT_MARKS = ("moe", "name")
 
 
 def other_keys(saved: dict[Any, Any]) -> list[Any]:
@@ -50,9 +51,20 @@ def engine_values(engine: Any, own_parts: set[int]) -> dict[Key, Any]:
     if engine.random_ltd_enabled():
         values[names.ENGINE, "random_ltd"] = plain(engine.random_ltd_scheduler.state_dict())
     values |= {(names.LOSS_SCALER, name): plain(value) for name, value in internals.loss_scaler(engine).items()}
-    for index, group in enumerate(internals.inner_optimizer(engine).param_groups):
+    for index, group in enumerate(_groups(engine)):
         values |= group_options(index, group)
     return values | {(names.OPTIMIZER, name): plain(value, own_parts) for name, value in _optimizer_values(engine)}
+
+
+def _groups(engine: Any) -> Iterator[dict[str, Any]]:
+    """The marks of a group of experts are the layout's, unless its name is not that of their process group."""
+    groups = internals.inner_optimizer(engine).param_groups
+    for index, group in enumerate(groups):
+        if group.get("moe"):
+            due = {getattr(member, "group_name", None) for member in internals.group_members(engine)[index]}
+            if due == {group.get("name")}:
+                group = {option: value for option, value in group.items() if option not in EXPERT_MARKS}
+        yield group
 
 
 def _optimizer_values(engine: Any) -> Iterator[tuple[str, Any]]:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from harness.deepspeed_names import COUNTERS, is_setting
 from harness.engines.deepspeed import equivalence, getters, loading, loss_scale
 from harness.engines.deepspeed.config import changes_scaler, declared_settings, first_scaler, repeats_layout
+from harness.engines.deepspeed.saved_state import EXPERT_MARKS
 from harness.results import Comparison
+from harness.scenario import parallelism
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import setting
-from harness.state import names
+from harness.state import groups, names
 from harness.state.names import ENGINE, LOSS_SCALER, Key
 from harness.state.snapshot import Snapshot
 
@@ -30,6 +33,10 @@ class DeepSpeedSemantics:
             self.partitioning = f"ZeRO-{self.layout.zero} hands the optimizer flat partitions"
         elif self.layout.tp > 1:
             self.partitioning = "TP hands the optimizer shards of its parameters"
+        elif parallelism.is_pipeline(scenario, phase) and scenario.precision == "bf16":
+            self.partitioning = "a pipeline in bf16 hands the optimizer flat partitions"
+        elif parallelism.uses_autoep(scenario) and self.layout.ep > 1:
+            self.partitioning = "AutoEP hands the optimizer only a rank's own experts of each stack"
 
     def settings(self) -> dict[Key, Any]:
         return declared_settings(self.scenario, self.phase)
@@ -67,6 +74,13 @@ class DeepSpeedSemantics:
         if key[0] == LOSS_SCALER and changes_scaler(self.scenario, self.phase):
             return False
         return key != _SAMPLES and not is_setting(key)
+
+    def numbered_like(self, converted: Snapshot, saved: Snapshot) -> Snapshot:
+        if not parallelism.regroups(self.scenario):
+            return converted
+        marks = {(owner, mark) for owner, option in converted.values if option == "moe" for mark in EXPERT_MARKS}
+        unmarked = {key: value for key, value in converted.values.items() if key not in marks}
+        return groups.numbered_like(replace(converted, values=unmarked), saved)
 
     def converted_keys(self, saved: Snapshot, converted: Snapshot) -> list[Key]:
         # A front end may keep the scheduler from the engine, and save it in a file of its own.

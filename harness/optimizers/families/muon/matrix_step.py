@@ -54,7 +54,8 @@ class MatrixStep:
             self.new = self.old  # the momentum's own comparison reports it
         regions = self.after.state.regions.get((self.name, MASTER), [])
         self.shards: set[Shard] = {region.shard for region in regions if region.shard}
-        self.parts = [shard for shard in self.shards if self.per_shard and shard.take(self.weight).numel()]
+        apart = [shard for shard in self.shards if self.per_shard or shard.of_experts]
+        self.parts = [shard for shard in apart if shard.take(self.weight).numel()]
 
     def momentum(self, gradient: torch.Tensor, gradient_bound: float) -> Prediction:
         exact = self.beta * self.old + (1 - self.beta) * gradient
@@ -134,7 +135,7 @@ class MatrixStep:
         expected = self.decayed - self.lr * update
 
         def explain(actual: torch.Tensor) -> str | None:
-            if self.per_shard or not self.shards:
+            if self.parts or not self.shards:
                 return None
             lookalike = self.decayed - self.lr * mathematics.by_shard(direction, self.shards)
             matches = (actual - lookalike).norm() <= _LOOKALIKE * (actual - expected).norm()
