@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 
+from harness.optimizers.families.muon import MUON
 from harness.scenario import parallelism
 from harness.scenario.models import HuggingFace, Moe, has_adapters
 from harness.scenario.parameters import Parameter, assign_groups, declared_parameters
 from harness.scenario.problems import Problem
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
-from harness.scenario.settings import setting
+from harness.scenario.settings import offloads_optimizer, setting
 from harness.scenario.source import KeyPath
 from harness.scenario.vocabulary import SCHEDULERS
 
@@ -54,6 +55,8 @@ def check_parallelism(scenario: Scenario) -> None:
     if parallelism.regroups(scenario):
         _check_front_end(scenario, "pipelines" if parallelism.is_layered(scenario) else "experts")
         _check_schedule(scenario)
+    if scenario.uses(MUON) and scenario.precision == "bf16":
+        _check_muon_in_bf16(scenario)
     if isinstance(scenario.model, Moe):
         check_experts(scenario, declared_parameters(scenario.model) or [], scenario.model.experts)
     elif parallelism.uses_autoep(scenario):
@@ -147,6 +150,20 @@ def _check_autoep(scenario: Scenario) -> None:
         raise Problem(("model", "task"), "the harness runs AutoEP with 'task: causal-lm'")
     if has_adapters(model):
         raise Problem(("model", "lora"), "the harness cannot run AutoEP with 'lora'")
+
+
+def _check_muon_in_bf16(scenario: Scenario) -> None:
+    """DeepSpeed's BF16_Optimizer takes Muon only in plain data parallelism."""
+    for index, phase in enumerate(scenario.phases):
+        config, is_pipeline = phase_config(scenario, index), parallelism.is_pipeline(scenario, index)
+        if is_pipeline and phase.zero == 0:
+            raise Problem(("phases", index, "zero"), "DeepSpeed runs Muon in a bf16 pipeline only at ZeRO-1")
+        in_fp32 = setting(config, "data_types.grad_accum_dtype") == "fp32" and not offloads_optimizer(config)
+        if phase.zero == 1 and in_fp32 and (is_pipeline or phase.sp > 1 or parallelism.has_experts(scenario)):
+            raise Problem(
+                ("phases", index, "zero"),
+                "DeepSpeed refuses Muon at ZeRO-1 with grad_accum_dtype fp32 beside experts, a pipeline or Ulysses",
+            )
 
 
 def _check_front_end(scenario: Scenario, what: str) -> None:
