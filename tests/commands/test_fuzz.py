@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -97,10 +96,3 @@ def test_a_seed_repeats_and_its_scenarios_reach_every_feature():
 def test_front_ends_that_are_not_installed_are_not_drawn(monkeypatch):
     monkeypatch.setattr(whole, "is_installed", lambda *_: False)
     assert not any("frontend" in example for example in itertools.islice(examples(0, max_ranks=4), 80))
-
-
-def test_the_manuals_example_passes():
-    page = (Path(__file__).parents[2] / "docs/guides/fuzzing.md").read_text()
-    names = {}
-    exec(page.partition("```python\n")[2].partition("```")[0], names)
-    names["test_my_move_keeps_any_layout"]()

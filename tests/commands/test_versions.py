@@ -29,13 +29,12 @@ def write(folder, **scenarios):
     return folder
 
 
-def test_the_manuals_example(tmp_path):
-    command, shown = re.search(
-        r"\$ roundtrip versions (.+)\n([^`]+)```", (ROOT / "docs/reference/defects.md").read_text()
-    ).groups()
-    run = versions(*shlex.split(command), "--json", tmp_path / "out.json")
+def test_a_mended_defect_is_shown_with_its_release(tmp_path):
+    scenario = "scenarios/regressions/mended/buffers.yaml"
+    run = versions(scenario, "--deepspeed", "0.19.9,0.20.3", "--json", tmp_path / "out.json")
     assert run.returncode == 0, run.stdout + run.stderr
-    assert shown.removeprefix("...\n") in run.stdout
+    assert "buffers  xfailed  passed   mended at 0.20.3" in run.stdout
+    assert "known defects: 1 caught, 1 of them passing on another release or with a fix" in run.stdout
     report = json.loads((tmp_path / "out.json").read_text())
     assert [release["environment"]["deepspeed"] for release in report["releases"].values()] == ["0.19.9", "0.20.3"]
     assert {"change": "mended", "after": "0.19.9", "by": "0.20.3"} in report["table"][0]["changes"]

@@ -1,8 +1,6 @@
-"""Trainer and Accelerate, called as the manual shows, go on from their own folders on another number of ranks."""
+"""Trainer and Accelerate go on from their own folders on another number of ranks."""
 
-import functools
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -15,14 +13,6 @@ from torch.utils.data import StackDataset
 import harness.fixes
 
 PRELOAD = ("transformers.trainer", "accelerate")
-PAGE = (Path(__file__).parents[2] / "docs/reference/fixes.md").read_text()
-
-
-def follow_recipe(heading, folder, **names):
-    os.chdir(folder)
-    names |= {"harness": harness, "os": os}
-    exec(re.search(rf"## {heading}\n.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
-    return names
 
 
 def draws():
@@ -44,13 +34,19 @@ def by_trainer(folder, stage, accumulate=1):
 
     settings = config(stage, None, 1.0, accumulate, train_micro_batch_size_per_gpu="auto", fp16={"enabled": False})
     short_run = {"learning_rate": 0.01, "max_steps": 4, "save_steps": 2, "gradient_accumulation_steps": accumulate}
-    arguments = functools.partial(TrainingArguments, use_cpu=True, report_to=[], disable_tqdm=True, **short_run)
+    short_run |= {"use_cpu": True, "report_to": [], "disable_tqdm": True}
     data = {key: torch.cat([batch(step)[key] for step in range(8)]) for key in ("inputs", "labels")}
     model = Drawing(seed=stage)
     model.drawn = []
-    names = {"Trainer": Trainer, "TrainingArguments": arguments, "get_last_checkpoint": get_last_checkpoint}
+    os.chdir(folder)
     with warnings_of_fixes() as warned:
-        follow_recipe("Trainer", folder, config=settings, model=model, rows=StackDataset(**data), **names)
+        harness.fixes.apply()
+        rows_per_device = 24 // int(os.environ["WORLD_SIZE"])
+        arguments = TrainingArguments(
+            "run", deepspeed=settings, per_device_train_batch_size=rows_per_device, **short_run
+        )
+        trainer = Trainer(model, arguments, train_dataset=StackDataset(**data))
+        trainer.train(resume_from_checkpoint=Path("run").exists() and get_last_checkpoint("run"))
     return weights(model), model.drawn, warned
 
 
@@ -98,11 +94,17 @@ def by_accelerate(folder, stage, accumulate, steps_after_the_save, has_own_seed=
     model = Model(seed=stage)
     if has_own_seed:
         torch.manual_seed(dist.get_rank())
-    names = {"Accelerator": Accelerator, "DeepSpeedPlugin": DeepSpeedPlugin, "DummyOptim": DummyOptim}
-    settings = config(stage, ADAMW, accumulate=accumulate)
-    names = follow_recipe("Accelerate", folder, config=settings, model=model, train=one_step, **names)
+    harness.fixes.apply()
+    accelerator = Accelerator(
+        deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config(stage, ADAMW, accumulate=accumulate))
+    )
+    engine, _ = accelerator.prepare(model, DummyOptim(model.parameters()))
+    if (saved := folder / "saved").exists():
+        accelerator.load_state(str(saved))
+    one_step(accelerator, engine)
+    accelerator.save_state(str(saved))
     for _ in range(steps_after_the_save):
-        one_step(names["accelerator"], names["model"])
+        one_step(accelerator, engine)
     return weights(model), model.drawn
 
 

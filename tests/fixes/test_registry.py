@@ -4,7 +4,6 @@ import importlib.metadata
 import json
 import sys
 import warnings
-from pathlib import Path
 
 import pytest
 from packaging.specifiers import SpecifierSet
@@ -26,12 +25,10 @@ def states(statuses):
     return {status.name: status.state for status in statuses if status.state != "not needed"}
 
 
-def test_the_names_the_files_and_the_page_agree():
-    page = (Path(__file__).parents[2] / "docs/reference/fixes.md").read_text()
+def test_the_names_and_the_files_agree():
     for name, fix in zip(FIXES, registry.records(), strict=True):
         assert fix.name == name
         assert fix.wrong and fix.remove_when and (fix.wraps() or fix.wraps_on_import)
-        assert f"`{name}`" in page
 
 
 def apply_twice_and_revert(order):

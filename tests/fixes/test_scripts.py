@@ -1,9 +1,8 @@
-"""Whole scripts in fresh interpreters: the example of docs/reference/fixes.md, a Trainer script and the benchmark."""
+"""Whole scripts in fresh interpreters: the manual's example, a Trainer script and the benchmark."""
 
 import os
 import re
 import runpy
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ from harness.formats.reading import open_checkpoint
 
 ROOT = Path(__file__).parents[2]
 SUPPORT = ROOT / "tests" / "support"
-PAGE = (ROOT / "docs/reference/fixes.md").read_text()
+PAGE = (ROOT / "docs/guides/resume-elsewhere.md").read_text()
 TORCHRUN = [
     "-m",
     "torch.distributed.run",
@@ -23,7 +22,6 @@ TORCHRUN = [
     "--rdzv-endpoint=127.0.0.1:0",
     "--local-addr=127.0.0.1",
 ]
-NOTE_THE_START = "open(f'from {engine.global_steps}', 'w').close()"
 ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -36,10 +34,6 @@ def python(folder, *arguments, compiles=False):
     return done.stdout
 
 
-def first_block(language):
-    return re.search(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)[1]
-
-
 def uninterrupted(script, folder):
     os.chdir(folder)
     sys.argv[:] = [str(script), "2", "20"]
@@ -48,11 +42,12 @@ def uninterrupted(script, folder):
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.nightly)], ids=["eager", "compiled"])
 def test_the_pages_example_ends_where_an_uninterrupted_run_does(session, tmp_path, tmp_path_factory, compiles):
-    # An engine that started afresh would reach the same state, and so the script is made to show where it starts.
-    (tmp_path / "train.py").write_text(first_block("python").replace("for step in", f"{NOTE_THE_START}\nfor step in"))
-    for _, *words in map(shlex.split, first_block("sh").splitlines()):
-        python(tmp_path, *TORCHRUN, *words[:2], SUPPORT / "run_on_cpu.py", *words[2:], compiles=compiles)
-    assert sorted(path.name for path in tmp_path.glob("from *")) == ["from 0", "from 10", "from 15"]
+    script = re.search(r"```python\n(# train.py\n.*?)```", PAGE, re.DOTALL)[1]
+    # The ranks are ended by whatever runs the script here.
+    (tmp_path / "train.py").write_text(script.replace("torch.distributed.destroy_process_group()", ""))
+    for ranks, stage, first, last in [(2, 2, 0, 10), (1, 3, 10, 15), (2, 1, 15, 20)]:
+        arguments = ["--nproc-per-node", ranks, SUPPORT / "run_on_cpu.py", "train.py", stage, last]
+        assert f"starting after step {first}" in python(tmp_path, *TORCHRUN, *arguments, compiles=compiles)
     saves = [open_checkpoint(tmp_path / "run" / f"global_step{step}") for step in (10, 15, 20)]
     assert [(save.zero, save.dp) for save in saves] == [(2, 2), (3, 1), (1, 2)]
     assert any((tmp_path / "compiled").rglob("*.so")) == compiles

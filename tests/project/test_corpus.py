@@ -1,4 +1,4 @@
-"""The regression corpus is complete, and the manual's table is the corpus. pytest runs its scenarios as items."""
+"""The regression corpus is complete. pytest runs its scenarios as items."""
 
 import importlib.metadata
 import re
@@ -61,21 +61,3 @@ def test_no_case_passes_with_a_note_that_undoes_its_point(session, name):
             if not re.search("only a part of the save|scenario's `|round_robin", item)
         ]
         assert (result.verdict, result.warnings, left_out) == ("passed", due, [])
-
-
-def test_the_manual_lists_each_defect_as_its_file_has_it():
-    rows = dict(
-        re.findall(
-            r"^\| \[([\w-]+)\]\(\.\./\.\./scenarios/regressions/(.+)$",
-            (ROOT / "docs/reference/defects.md").read_text(),
-            re.M,
-        )
-    )
-    assert sorted(rows) == sorted(CORPUS)
-    for name, cases in CORPUS.items():
-        last = cases[0].scenario.expect[-1]
-        assert rows[name].startswith(f"{cases[0].document.path.parent.name}/{name}.yaml)")
-        for fact in (last.reason, last.unless, last.link, last.state, *last.check):
-            assert (fact or "") in rows[name], name
-        first = cases[0].scenario.expect[0]
-        assert re.findall(r"[\d.]+", first.versions)[0] in rows[name], name

@@ -45,7 +45,7 @@ def test_a_step_below_the_weights_rounding_is_reported(session):
     assert result.warnings == ["group 0's steps are too small to tell from the rounding of its weights"]
 
 
-# The sensitivities that the README claims, on both kinds of kernel.
+# The sensitivities that the manual claims, on both kinds of kernel.
 CLAIMED = {
     "adamw": {"fp32": 2e-4, "bf16": 2e-4},
     "muon": {"fp32": 5e-6, "bf16": 5e-4},
@@ -74,8 +74,8 @@ def test_the_manual_claims_what_is_held():
         "clip": "the clip factor",
     }
     for name, title in rows.items():
-        held = ", ".join(f"{100 * error:.4f}".rstrip("0").rstrip(".") + "%" for error in CLAIMED[name].values())
-        assert re.search(rf"^\| {title} \|.* \| {held} \|$", table, re.MULTILINE), name
+        held = " | ".join(f"{100 * error:.4f}".rstrip("0").rstrip(".") + "%" for error in CLAIMED[name].values())
+        assert re.search(rf"^\| {title} \|.* \| {re.escape(held)} \|$", table, re.MULTILINE), name
 
 
 def test_half_a_percent_in_muons_step_is_caught_with_a_gpus_newton_schulz(session):

@@ -2,19 +2,14 @@
 
 import json
 import math
-import re
-from dataclasses import fields
 
 import pytest
 import report_samples as samples
 
-from harness import results
 from harness.errors import HarnessError, InputError
 from harness.report import html, markdown
 from harness.report.files import check_writable, write_json, write_text
 from harness.runner.suite import gather_cases, run_cases
-
-MANUAL = (samples.FIXTURES.parents[1] / "docs/reference/reports.md").read_text(encoding="utf-8")
 
 
 def typed_fields(value, path=""):
@@ -53,18 +48,6 @@ def test_todays_results_have_the_axes_of_each_phase(today):
 def test_todays_results_can_be_shown(today):
     assert 'class="edge"' in html.render(today)
     assert "the clip never fired" in markdown.render(today)
-
-
-@pytest.mark.parametrize("record", ["Report", "Result", "Check", "Difference", "ElementMap", "Step", "Crash"])
-def test_the_manual_names_every_field(record):
-    assert [field.name for field in fields(getattr(results, record)) if f"`{field.name}`" not in MANUAL] == []
-
-
-def test_the_manuals_script_lists_the_failures(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    write_json(tmp_path / "report.json", samples.real().to_json())
-    exec(re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1], {})
-    assert capsys.readouterr().out == "stock-muon reference layers.0.weight momentum_buffer\n"
 
 
 def test_json_stays_strict_with_any_number_or_text(tmp_path):

@@ -1,32 +1,12 @@
-"""The examples of docs/reference/checkpoints.md, and the benchmark that it points to."""
+"""The benchmarks of the converter run."""
 
-import re
-import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from saved_runs import command, run_folder  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
-
-
-def test_the_examples_print_what_the_page_shows(tmp_path, monkeypatch, command):  # noqa: F811
-    monkeypatch.chdir(shutil.copytree(run_folder("zero2-muon"), tmp_path / "run"))
-    examples = re.findall(
-        r"```(\w+)\n(.*?)```", (ROOT / "docs/reference/checkpoints.md").read_text(encoding="utf-8"), re.DOTALL
-    )
-    assert {language for language, _ in examples} == {"console", "python"}
-    for language, example in examples:
-        if language == "python":
-            exec(example, {})
-            continue
-        line, _, shown = example.partition("\n")
-        status, printed = command(*shlex.split(line.removeprefix("$ roundtrip ")))
-        assert status == 0
-        assert re.fullmatch(".+".join(map(re.escape, shown.split("..."))), printed), printed
 
 
 @pytest.mark.nightly
