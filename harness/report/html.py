@@ -11,32 +11,40 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from harness.report import charts, grid, maps, overview, text
-from harness.results import Difference, Report
+from harness.excerpts import CUT, first_lines, last_lines
+from harness.report import causes, charts, grid, maps, overview, text
+from harness.report.anchors import Anchors
+from harness.results import MOST_DIFFERENCES, Difference, Report, Result
 
-_FAILURES_IN_FULL = 50  # the later ones show fewer states, to keep the page small
+_FAILURES_IN_FULL = 50  # the later ones draw fewer states, to keep the page small
 _LONGEST_LOG = 20_000
 
 
 def render(report: Report) -> str:
-    style, script = _asset("style.css"), _asset("filter.js")
-    numbered = list(enumerate(report.results))
-    by_verdict = {verdict: [pair for pair in numbered if pair[1].verdict == verdict] for verdict in overview.VERDICTS}
-    notes: dict[str, list[grid.Numbered]] = {}
-    for number, result in numbered:
+    style, script = _asset("style.css"), _asset("page.js")
+    by_verdict = {
+        verdict: [result for result in report.results if result.verdict == verdict] for verdict in overview.VERDICTS
+    }
+    notes: dict[str, list[Result]] = {}
+    for result in report.results:
         for warning in text.notes(result):
-            notes.setdefault(warning, []).append((number, result))
+            notes.setdefault(warning, []).append(result)
     columns, rows = grid.arrange(report.results)
+    found = causes.causes_of(overview.failures(report))
+    ordered = causes.in_order(found)
+    firsts_then_others = [result for result, _ in sorted(ordered, key=lambda pair: pair[1] is not None)]
+    in_full = {id(result) for result in firsts_then_others[:_FAILURES_IN_FULL]}
     return (
-        _templates()
+        _templates(Anchors(report.results))
         .get_template("report.html")
         .render(
             report=report,
             by_verdict=by_verdict,
+            found=found,
+            failures=[(result, id(result) in in_full) for result, _ in ordered],
             notes=notes,
             columns=columns,
             rows=rows,
-            in_full=_FAILURES_IN_FULL,
             style=Markup(style),
             script=Markup(script),
             # Even if some text did escape, it could not run, fetch or restyle anything.
@@ -48,7 +56,7 @@ def render(report: Report) -> str:
     )
 
 
-def _templates() -> jinja2.Environment:
+def _templates(anchors: Anchors) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("harness.report", "page"),
         autoescape=True,
@@ -57,7 +65,8 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(text=text, overview=overview, charts=charts, maps=maps)
+    environment.globals.update(text=text, overview=overview, charts=charts, maps=maps, causes=causes)
+    environment.globals.update(anchor=anchors, most_differences=MOST_DIFFERENCES)
     environment.filters.update(log=_log, finding=_finding)
     return environment
 
@@ -71,8 +80,10 @@ def _visible(value: Any) -> Any:
 
 def _log(output: str) -> str:
     output = text.without_colours(output)
+    if len(output) <= _LONGEST_LOG:
+        return output
     half = _LONGEST_LOG // 2
-    return output if len(output) <= _LONGEST_LOG else f"{output[:half]}\n[...]\n{output[-half:]}"
+    return first_lines(output, half).removesuffix(CUT) + last_lines(output, half)
 
 
 def _finding(difference: Difference) -> Markup:

@@ -9,12 +9,14 @@ import html
 import re
 from collections.abc import Iterable
 
-from harness.report import overview, text
+from harness.report import causes, overview, text
 from harness.results import Report, Result
 
 # In bytes. Together they stay under 65,536, a comment's limit; a job summary's is 1 MiB.
 _LIST_BUDGET = 6_000
+_CAUSES_BUDGET = 12_000
 _FAILURES_BUDGET = 24_000
+_CASES_OF_A_CAUSE = 5
 _LONGEST_SPAN = 200
 _LONGEST_LINE = 400
 _MOST_LINES = 30
@@ -26,12 +28,17 @@ def render(report: Report) -> str:
     expected = [result for result in report.results if result.verdict == "xfailed"]
     notes = [f"- {_code(result.name)}: {_code(note)}" for result in report.results for note in text.notes(result)]
     on_stack = f" on {_code(stack)}" if stack else ""
+    started = f", from {overview.start(report)}" if report.started else ""
+    found = causes.causes_of(failures)
+    fixes = [f"- {_code(fix)}: {text.counted(count, 'failure')}" for fix, count in causes.needed_fixes(failures)]
+    if fixes and (rest := causes.without_cure(failures)):
+        fixes.append(f"- no fix was found: {text.counted(rest, 'failure')}")
     blocks = [
         f"## {'✅' if report.passed else '❌'} {overview.outcome(report)}",
-        f"{text.tally(report)}; {overview.elements(report):,} elements compared{on_stack}",
-        _section("Cures", [f"- {_code(fix)} cures {text.counted(n, 'case')}" for fix, n in overview.cures(report)]),
-        _section("Failures", map(_item, failures)),
-        "\n".join(_fitting([_details(result) for result in failures], _FAILURES_BUDGET)),
+        f"{text.tally(report)}; {overview.elements(report):,} elements compared{on_stack}{started}",
+        _section(causes.heading(failures, found), map(_cause, found), _CAUSES_BUDGET),
+        _section("The fixes that they need", fixes, _LIST_BUDGET // 2),
+        _section("The first failure of each cause", _first_failures(found), _FAILURES_BUDGET),
         _section("Notes", notes),
         _section("Skipped", map(_item, skipped)),
         _section("Known defects", map(_item, expected)),
@@ -39,9 +46,23 @@ def render(report: Report) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _section(title: str, items: Iterable[str]) -> str:
-    lines = _fitting(list(items), _LIST_BUDGET)
+def _section(title: str, items: Iterable[str], budget: int = _LIST_BUDGET) -> str:
+    lines = _fitting(list(items), budget)
     return "\n".join([f"### {title}\n", *lines]) if lines else ""
+
+
+def _cause(cause: causes.Cause) -> str:
+    names = [_code(result.name) for result in cause.results[:_CASES_OF_A_CAUSE]]
+    if more := len(cause.results[_CASES_OF_A_CAUSE:]):
+        names.append(f"and {more:,} more")
+    facts = [_code(cause.where)] if cause.where else []
+    facts += [f"fix: {_code(' + '.join(fixes))}{share}" for fixes, share in cause.remedies[:_CASES_OF_A_CAUSE]]
+    title = f"- **{text.counted(len(cause.results), 'case')}**: {_code(cause.title)}"
+    return "\n  - ".join([title, *facts, ", ".join(names)])
+
+
+def _first_failures(found: list[causes.Cause]) -> list[str]:
+    return [_details(result) for result, told in causes.in_order(found) if told is None]
 
 
 def _fitting(entries: list[str], budget: int) -> list[str]:

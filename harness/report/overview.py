@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from datetime import datetime, timezone
 
 from harness.report.text import counted
 from harness.results import Report, Result
@@ -31,18 +32,25 @@ def failures(report: Report) -> list[Result]:
     return [result for result in report.results if result.verdict in ("failed", "error")]
 
 
-def cures(report: Report) -> list[tuple[str, int]]:
-    """Each set of fixes that cures a failure, and how many it cures."""
-    return Counter(" + ".join(result.cure) for result in failures(report) if result.cure).most_common()
-
-
 def elements(report: Report) -> int:
     return sum(check.elements for result in report.results for check in result.checks)
 
 
 def stack(report: Report) -> str:
-    """Such as "DeepSpeed 0.20.3 (cpu)". Empty if the run ended before it knew."""
-    version, device = report.environment.get("deepspeed"), report.environment.get("device")
-    if not version:
+    """The engines that ran, as in "DeepSpeed 0.20.3 and torch 2.13.0 (cpu)". Empty if they are not known."""
+    versions = report.environment
+    engines = {phase.get("engine", "deepspeed") for result in report.results for phase in result.axes}
+    parts = []
+    if versions.get("deepspeed") and ("deepspeed" in engines or not engines):
+        parts.append(f"DeepSpeed {versions['deepspeed']}")
+    if versions.get("torch") and (engines - {"deepspeed"} or not parts):
+        parts.append(f"torch {versions['torch']}")
+    named = " and ".join(parts)
+    return f"{named} ({versions['device']})" if named and versions.get("device") else named
+
+
+def start(report: Report) -> str:
+    """Such as "2026-12-25 23:04 UTC". Empty for a report that was stored without it."""
+    if not report.started:
         return ""
-    return f"DeepSpeed {version} ({device})" if device else f"DeepSpeed {version}"
+    return f"{datetime.fromisoformat(report.started).astimezone(timezone.utc):%Y-%m-%d %H:%M} UTC"

@@ -11,7 +11,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from harness.report import overview, text
+from harness.report import causes, overview, text
 from harness.report.progress import Progress
 from harness.results import Report, Result
 from harness.runner.suite import Listener
@@ -20,6 +20,7 @@ from harness.scenario.cases import Case
 _STYLES = {"passed": "green", "failed": "bold red", "error": "bold magenta", "xfailed": "yellow", "skipped": "yellow"}
 _COMMANDS = ("replay: ", "logs and checkpoints: ")  # never wrapped, so that they can be copied
 _SECONDS_BETWEEN_LOOKS = 1.0
+_CASES_OF_A_CAUSE = 5
 
 
 class Terminal(Listener):
@@ -80,14 +81,13 @@ class Terminal(Listener):
 
     def summary(self, report: Report) -> None:
         failures = overview.failures(report)
-        for result in failures:
-            self.say("")
-            self._verbatim(text.one_line(f"{result.file}:{result.line}: {result.name}"), _STYLES[result.verdict])
-            self.lines(text.failure_lines(result), indent=2)
+        found = causes.causes_of(failures)
+        if len(failures) > 1:
+            self._causes(failures, found)
+        self._failures(found)
         self.say("")
-        # The end of a long log is what gets read, so it repeats what needs doing.
-        for fixes, count in overview.cures(report) if len(failures) > 1 else []:
-            self.say(f"{text.one_line(fixes)} cures {count} of the {len(failures)} failures")
+        if len(failures) > 1:  # the end of a long log is what gets read, so it says what needs doing
+            self._fixes(failures, found)
         if noted := sum(result.verdict == "passed" and bool(text.notes(result)) for result in report.results):
             self.say(f"{text.counted(noted, 'passing case')} with a note above, on what was not proved", "yellow")
         if report.interrupted and self.total > len(report.results):
@@ -99,6 +99,35 @@ class Terminal(Listener):
             f"{overview.elements(report):,} elements compared{on_stack}",
             "bold green" if report.passed else "bold red",
         )
+
+    def _causes(self, failures: list[Result], found: list[causes.Cause]) -> None:
+        self.say("")
+        self.say(f"{causes.heading(failures, found)}:", "bold")
+        width = len(str(len(found[0].results))) + 2
+        for cause in found:
+            self.say(f"{len(cause.results):>{width}}  {text.one_line(cause.title, 300)}", _STYLES[cause.verdict])
+            facts = [cause.where, *(f"fix: {' + '.join(fixes)}{share}" for fixes, share in cause.remedies)]
+            names = [result.name for result in cause.results]
+            if len(names) > _CASES_OF_A_CAUSE:
+                names[_CASES_OF_A_CAUSE - 1 :] = [f"and {len(names) - _CASES_OF_A_CAUSE + 1:,} more"]
+            for fact in filter(None, [*facts, f"{text.plural(len(names), 'case')}: {', '.join(names)}"]):
+                self.say(text.one_line(fact), indent=width + 2)
+
+    def _failures(self, found: list[causes.Cause]) -> None:
+        """By cause. The first of each is told in full."""
+        for result, told in causes.in_order(found):
+            self.say("")
+            self._verbatim(text.one_line(f"{result.file}:{result.line}: {result.name}"), _STYLES[result.verdict])
+            self.lines(text.brief_lines(result, told) if told else text.failure_lines(result), indent=2)
+
+    def _fixes(self, failures: list[Result], found: list[causes.Cause]) -> None:
+        needed = causes.needed_fixes(failures)
+        self.say(causes.heading(failures, found) + (". The failures that need each fix:" if needed else ""), "bold")
+        width = len(str(len(failures))) + 2
+        for fix, count in needed:
+            self.say(f"{count:>{width}}  {text.one_line(fix)}")
+        if needed and (rest := causes.without_cure(failures)):
+            self.say(f"{rest:>{width}}  (no fix was found)")
 
     def lines(self, lines: list[str], indent: int = 0) -> None:
         for line in lines:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 from harness.checks import KINDS
-from harness.results import Check, Report, Result
+from harness.results import Check, Crash, Report, Result
 
 _DIFFERENCES_SHOWN = 4
 _TRACEBACK_LINES = 12
@@ -26,12 +26,27 @@ class Quoted(str):
 
 def headline(result: Result) -> str:
     """One line on why the result is not a pass, or an empty one."""
+    return "; ".join(happenings(result))
+
+
+def happenings(result: Result) -> list[str]:
+    """The parts of the headline. The checks that failed are one, and a crash is another."""
     if result.verdict in ("xfailed", "skipped") or result.reason:
-        return result.reason
-    causes = [f"{name} failed" for name in dict.fromkeys(check.name for check in result.failed_checks)]
+        return [result.reason]
+    parts = []
+    if checks := list(dict.fromkeys(check.name for check in result.failed_checks)):
+        parts.append(f"{joined(checks)} failed")
     if result.crash:
-        causes.append(str(result.crash).partition("\n")[0])
-    return ", ".join(causes)
+        crash = crash_line(result.crash).partition("\n")[0]
+        parts.append(f"it also {crash}" if parts and result.crash.blame == "code under test" else crash)
+    return parts
+
+
+def crash_line(crash: Crash) -> str:
+    what = "hung" if crash.kind == "timeout" else "crashed"
+    if crash.blame != "code under test":
+        what = "the harness could not go on"
+    return f"{what}: {crash}" if str(crash) == crash.cause else f"{what} in {crash}"
 
 
 def notes(result: Result) -> list[str]:
@@ -45,12 +60,28 @@ def failure_lines(result: Result) -> list[str]:
     for position, check in enumerate(result.failed_checks):
         lines += check_lines(check, result, _DIFFERENCES_SHOWN if position == 0 else 1)
     if crash := result.crash:
-        what = "crashed" if crash.blame == "code under test" else "the harness could not go on"
-        lines.append(f"{what}: {crash}" if str(crash) == crash.cause else f"{what} in {crash}")
+        lines.append(crash_line(crash))
         detail = without_colours(crash.detail or crash.log).splitlines()
         # A hang needs every rank's stack, and a fault of the harness its whole traceback.
         is_whole = crash.kind != "exception" or crash.blame == "harness"
         lines += [Quoted(f"  {line}") for line in (detail if is_whole else _last_frames(detail))]
+    return lines + _what_to_do(result)
+
+
+def brief_lines(result: Result, told: Result) -> list[str]:
+    """For a failure whose causes have been told in full: one of them with `told`."""
+    lines = [f"the same cause as {one_line(told.name)}"]
+    if result.reason and result.reason != told.reason:
+        lines.append(result.reason)
+    for check in result.failed_checks[:1]:
+        lines += check_lines(check, result, 1)
+    if result.crash and (not told.crash or result.crash.cause != told.crash.cause):
+        lines.append(crash_line(result.crash).partition("\n")[0])
+    return lines + _what_to_do(result)
+
+
+def _what_to_do(result: Result) -> list[str]:
+    lines = []
     if result.cure:
         lines.append(f"cure: it passes with the {plural(len(result.cure), 'fix', 'fixes')} {', '.join(result.cure)}")
     if len(result.cured) > 1:  # a single fix cures all that stands above
@@ -109,7 +140,10 @@ def printable(text: str) -> str:
 def one_line(text: str, longest: int | None = None) -> str:
     """For a name or a headline, which must not pass for a second line of the report."""
     line = printable(text).replace("\n", "\\n")
-    return line if longest is None or len(line) <= longest else f"{line[: longest - 3]}..."
+    if longest is None or len(line) <= longest:
+        return line
+    words = line[: longest - 3].rpartition(" ")[0]
+    return f"{words} ..." if len(words) > longest // 2 else f"{line[: longest - 3]}..."
 
 
 def without_colours(log: str) -> str:
@@ -122,6 +156,10 @@ def plural(count: int, one: str, several: str | None = None) -> str:
     if count == 1:
         return one
     return several or f"{one}s"
+
+
+def joined(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,88 +1,11 @@
-"""The HTML report in a real headless Chromium."""
+"""What the HTML report shows, in a browser."""
 
 import math
-import os
-import shutil
 
 import pytest
 import report_samples as samples
-from selenium import webdriver
-from selenium.webdriver.common.by import By
 
-from harness.report import html
-from harness.report.files import write_text
-from harness.results import ElementMap
-
-FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-dev-shm-usage",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    binary = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    driver = shutil.which("chromedriver")
-    if not binary or not driver:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "chromium and chromedriver are not both on PATH; .ci/browser installs them"
-        )
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    flags = [*FLAGS, "--no-sandbox"] if os.geteuid() == 0 else FLAGS
-    for flag in flags:
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
-        yield chromium
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser, self.run = browser, browser.execute_script
-
-    def find(self, selector):
-        return self.browser.find_element(By.CSS_SELECTOR, selector)
-
-    def visible(self, selector):
-        """The text of each match that a reader can see."""
-        return self.run(
-            "return [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility())"
-            ".map(e => e.textContent.trim().replace(/\\s+/g, ' '))",
-            selector,
-        )
-
-    def unfold(self):
-        self.run("document.querySelectorAll('details').forEach(fold => fold.open = true)")
-
-    def complaints(self):
-        return [entry["message"] for entry in self.browser.get_log("browser")]
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report as a file. The test fails if the browser complains, as of a bad path or a blocked fetch."""
-    page = Page(browser)
-
-    def open_page(report, width=1200, scheme="light", anchor="", edit=lambda source: source):
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.html"
-        write_text(path, edit(html.render(report)))
-        metrics = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": width < 500}
-        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-        media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
-        browser.execute_cdp_cmd("Emulation.setEmulatedMedia", media)
-        browser.get(path.as_uri() + anchor)
-        return page
-
-    yield open_page
-    assert page.complaints() == []
+from harness.results import Crash, ElementMap, Report, Result
 
 
 def test_a_failure_shows_all_that_is_needed_to_act_on_it(show):
@@ -150,9 +73,10 @@ def test_users_text_stays_text(show):
     page.unfold()
     assert page.run("return document.querySelectorAll('#planted, img, [onerror]').length") == 0
     assert page.run("return document.scripts.length") == 1
-    for place in ".grid tbody th", ".title > b", ".about", ".state", ".diagnosis", ".log", ".replay", ".note", ".crash":
+    places = [".grid tbody th", ".title > b", ".about", ".state", ".diagnosis", ".log", ".replay", ".note", ".crash"]
+    for place in *places, ".symptom", ".remedy", ".causes a", ".cures code":
         assert samples.MARKUP + " {{ 7*7 }} [bold]&amp;" in page.visible(place)[0], place
-    assert page.find(".grid .mark").get_attribute("title").startswith(samples.MARKUP)
+    assert page.find(".grid .mark").accessible_name.startswith(samples.MARKUP)
     everything = page.run("return document.body.textContent")
     assert r"\x00\x1b]0;title\x07\u202e\ud800" in everything
     assert not set(everything) & set("\x00\x1b\x07\u202e")
@@ -170,15 +94,18 @@ def test_a_thousand_results_can_be_filtered_and_reached(show, tmp_path):
     page = show(samples.nightly())
     assert (tmp_path / "0.html").stat().st_size < 6_000_000
     assert len(page.visible(".grid .mark")) == len(page.visible(".grid .mark.failed")) == 400
-    assert len(page.visible(".body")) == 1
+    assert page.visible("#causes h2") == ["400 failures, 2 distinct causes"]
+    assert page.visible(".cures li") == ["muon-clip 400", "universal 400"]
+    assert not page.visible(".body")
 
     page.find("[type=search]").send_keys("=777 MOMENTUM")
     assert page.visible(".title > b") == ["scenario-31[case=777]"]
     assert page.visible(".grid tbody th") == ["scenario-31"]
     assert page.visible("output") == ["1 of 1000 shown"]
     page.find(".grid .mark:not([hidden])").click()
-    assert len(page.visible("#r777 .chart")) == 4
-    assert page.visible("#r777 .map")
+    assert page.visible(".causes a") == ["scenario-31[case=777]"] * 2
+    assert len(page.visible(f"{page.case('scenario-31[case=777]')} .chart")) == 4
+    assert page.visible(".map")
 
     page.find("[type=search]").clear()
     page.find("[value=failed]").click()
@@ -188,11 +115,12 @@ def test_a_thousand_results_can_be_filtered_and_reached(show, tmp_path):
 
 def test_a_link_opens_a_result_that_is_folded_away(show):
     report = samples.of_verdicts(*["passed"] * 30)
-    assert not show(report).visible("#r29")
-    assert show(report, anchor="#r29").visible("#r29 .facts")
+    page = show(report)
+    assert not page.visible(last := page.case("case-29"))
+    assert show(report, anchor=last).visible(f"{last} .facts")
 
 
-@pytest.mark.parametrize("report", [samples.real, samples.hostile])
+@pytest.mark.parametrize("report", [samples.real, samples.hostile, samples.every_engine])
 def test_nothing_is_wider_than_a_phone(show, report):
     page = show(report(), width=340)
     page.unfold()
@@ -208,3 +136,119 @@ def test_the_page_follows_the_readers_colour_scheme(show):
     (light_paper, dark_ink), (dark_paper, light_ink) = brightness("light"), brightness("dark")
     assert min(light_paper, light_ink) > 200
     assert max(dark_paper, dark_ink) < 50
+
+
+def test_the_page_leads_with_causes_and_ranks_each_fix(show):
+    page = show(samples.of_several_causes())
+    assert page.visible(".cures li") == ["universal 4", "muon-clip 3", "no fix was found: 1"]
+    assert page.visible("#causes h2") == ["7 failures, 3 distinct causes"]
+    assert page.visible(".causes :is(.count, .symptom, .remedy)") == [
+        *("4 cases", "KeyError: 'exp_avg'", "fix: universal"),
+        *("3 cases", "reference fails on sum, exp_avg", "fix: muon-clip"),
+        *("1 case", "restore fails on frozen"),
+    ]
+    assert page.visible(".causes .names")[1] == "clip-sum clip-exp_avg both"
+    assert page.find("#causes").location["y"] < page.find("#grid").location["y"]
+
+
+def test_a_difference_and_a_crash_read_as_two_failures(show):
+    page = show(samples.real())
+    checks, crash = page.visible("#failures .headline")
+    assert checks == "reference failed"
+    assert crash.startswith("it also crashed in phase 0, converting with the stock converter: KeyError")
+    assert page.find(".headline").location["y"] < page.find(".headline.second").location["y"]
+
+
+@pytest.mark.parametrize("verdict", ["failed", "xfailed"])
+@pytest.mark.parametrize("position", [0, 59])
+def test_more_states_opens_as_many_as_it_says(show, verdict, position):
+    results = [samples.differing(f"case-{number}", *["exp_avg"] * 17) for number in range(60)]
+    results[position].verdict = verdict
+    page = show(Report(results=results))
+    page.unfold()
+    case = page.case(f"case-{position}")
+    (promised,) = page.visible(f"{case} .more > summary")
+    assert promised == f"{len(page.visible(f'{case} .more .state'))} more states"
+    assert sorted(page.visible(f"{case} .body .state")) == sorted(f"layers.{at}.weight exp_avg" for at in range(17))
+
+
+def test_a_list_that_the_check_cut_short_says_so(show):
+    page = show(Report(results=[samples.differing("large", *["exp_avg"] * 200)]))
+    page.unfold()
+    assert page.visible(".more > p") == ["A check keeps only its first 200, so others may differ too."]
+
+
+def test_the_date_is_shown_where_it_is_known(show):
+    report = samples.as_first_released()
+    assert not show(report).visible("time")
+    report.started = "2026-03-01T01:30:59+02:00"
+    assert show(report).visible("header time") == ["2026-02-28 23:30 UTC"]
+
+
+def test_a_long_log_is_cut_between_its_lines(show):
+    report = samples.real()
+    lines = [f"line {number} of the log" for number in range(9000)]
+    report.results[0].crash.detail = "\n".join(lines)
+    page = show(report)
+    shown = page.find("[aria-label=Traceback]").get_attribute("textContent").split("\n")
+    assert [line for line in shown if line not in set(lines)] == ["[...]"]
+    assert (shown[0], shown[-1]) == (lines[0], lines[-1])
+
+
+def test_an_error_of_the_harness_is_not_shown_as_a_defect(show):
+    crash = Crash("exception", "harness", "OSError: the disk is full", "checking", detail="Traceback: the frames")
+    page = show(Report(results=[Result(f"case-{number}", "error", crash=crash) for number in range(2)]))
+    assert page.visible("header.error h1") == ["The harness could not finish 2 of 2 cases"]
+    assert page.visible(".causes .error :is(.count, .unproved)") == ["2 cases", "the harness could not finish"]
+    page.find(".causes a").click()
+    assert page.visible(".body h3") == ["The harness could not go on"]
+    page.unfold()
+    assert page.visible(".log")[0] == "Traceback: the frames"
+
+
+def test_a_skip_shows_its_reason(show):
+    report = samples.of_verdicts("passed")
+    report.results.append(Result("large", "skipped", reason="it needs 8 GPUs, and there are 2"))
+    page = show(report)
+    assert page.visible("h1") == ["No unexpected failure in 1 case"]
+    assert "1 case skipped." in page.visible("header")[0]
+    assert page.visible("#skipped .headline") == ["it needs 8 GPUs, and there are 2"]
+
+
+def test_a_hang_shows_every_ranks_stack(show):
+    stacks = "rank 0, step 1:\n  in all_reduce\nrank 1, step 1:\n  in barrier"
+    hangs = [Crash("timeout", "code under test", f"no end after {n} s", f"step {n}", 0, 1, stacks) for n in (1, 2)]
+    page = show(Report(results=[Result(hang.stage, "failed", crash=hang) for hang in hangs]))
+    assert page.visible("#causes h2") == ["2 failures, 1 distinct cause"]
+    assert page.visible(".headline")[0] == "hung in phase 0, rank 1, step 1: no end after 1 s"
+    page.unfold()
+    assert page.visible(".body :is(h3, summary)")[:2] == ["The code under test hung", "Every rank's stack"]
+    assert page.visible(".log")[0] == " ".join(stacks.split())
+
+
+def test_an_interrupted_run_says_that_cases_are_missing(show):
+    page = show(samples.of_verdicts("passed", interrupted=True))
+    assert page.visible("header.error strong") == ["The run did not finish."]
+    assert page.visible(".grid .mark") == ["✓"]
+
+
+def test_the_grid_has_a_column_for_each_engine_and_shows_every_axis(show):
+    page = show(samples.every_engine(), width=800)
+    kinds = ["ZeRO-0", "ZeRO-1", "ZeRO-2", "ZeRO-3", "DDP", "FSDP2", "HSDP"]
+    assert page.visible(".grid thead .phase") == kinds
+    starts = ["DP2 SP2", "DP2 PP3", "DP4 EP2 x2", "DP4 EP4", "DP2", "DP2 TP2", "DP4 R2"]
+    assert page.visible(".grid tbody tr:last-child .layout") == [
+        f"{kind} {start} → HSDP DP4 R2" for kind, start in zip(kinds, starts, strict=True)
+    ]
+    assert "on DeepSpeed 0.20.3 and torch 2.13.0 (cpu)" in page.visible("header")[0]
+    assert page.run("return document.documentElement.scrollWidth <= 800")
+
+
+def test_the_page_of_a_script_speaks_of_no_scenario_or_phase(show):
+    page = show(samples.of_a_script())
+    assert page.visible(".grid :is(th, td)") == ["Script", "Saved → resumed", "train.py", "✕ DDP DP2 → DDP DP3"]
+    assert page.visible(".headline") == ["the optimizer's state was not loaded"]
+    words = page.find("body").text.lower()
+    assert "on torch 2.13.0 (cpu)" in words
+    assert "scenario" not in words
+    assert "phase" not in words

@@ -42,8 +42,8 @@ def test_rows_with_failures_come_first_and_namesakes_stay_apart():
     ]
     columns, (first, second) = grid.arrange(results)
     assert columns == ["ZeRO-1", "ZeRO-3"]
-    assert first.cells == {"ZeRO-3": {"DP2 → ZeRO-2 DP3": [(2, results[2])]}}
-    assert second.cells == {"ZeRO-1": {"DP2": [(0, results[0]), (1, results[1])]}}
+    assert first.cells == {"ZeRO-3": {"DP2 → ZeRO-2 DP3": [results[2]]}}
+    assert second.cells == {"ZeRO-1": {"DP2": results[:2]}}
     assert (first.is_ambiguous, first.is_sound, second.is_sound) == (True, False, True)
 
 

@@ -46,6 +46,7 @@ def test_todays_results_have_the_axes_of_each_phase(today):
 
 
 def test_todays_results_can_be_shown(today):
+    assert f'<time datetime="{today.started}">20' in html.render(today)
     assert 'class="edge"' in html.render(today)
     assert "the clip never fired" in markdown.render(today)
 

@@ -10,10 +10,18 @@ from harness.report import markdown
 def test_a_summary_has_the_verdict_the_cause_the_cure_and_the_notes():
     summary = markdown.render(samples.real())
     assert summary.startswith("## ❌ 1 of 2 cases failed\n")
-    assert "- `muon-clip + universal` cures 1 case" in summary
+    assert "- `muon-clip`: 1 failure\n- `universal`: 1 failure\n" in summary
     assert "scaled by 12.1855" in summary
     assert "replay: roundtrip run stock-muon.yaml --fixes none" in summary
     assert "- `idle-clip`: `the clip never fired" in summary
+
+
+def test_a_summary_leads_with_causes():
+    summary = markdown.render(samples.of_several_causes())
+    assert re.findall("^### (.*)", summary, re.MULTILINE)[0] == "7 failures, 3 distinct causes"
+    assert "- **4 cases**: `KeyError: 'exp_avg'`\n" in summary
+    assert "- `universal`: 4 failures\n- `muon-clip`: 3 failures\n- no fix was found: 1 failure\n" in summary
+    assert summary.count("the frames") == 1
 
 
 @pytest.mark.parametrize(
@@ -48,5 +56,5 @@ def test_a_summary_is_bounded_and_says_what_it_left_out():
         result.verdict = ["skipped", "xfailed"][number % 2] if number < 400 else result.verdict
     summary = markdown.render(report)
     assert len(summary.encode()) < 65_536
-    left_out = re.search(r"### Failures\n.*?(\d+) more are in", summary, re.DOTALL)
-    assert summary.count("- **failed**") + int(left_out[1]) == 400
+    left_out = re.search(r"### 400 failures, 400 distinct causes\n.*?(\d+) more are in", summary, re.DOTALL)
+    assert summary.count("- **1 case**") + int(left_out[1]) == 400

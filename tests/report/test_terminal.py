@@ -119,13 +119,33 @@ def test_users_text_cannot_steer_the_terminal_or_forge_a_line(shown):
     assert not re.search(r"^# passed", output, re.MULTILINE)
 
 
-def test_the_end_of_a_log_counts_the_cures_and_what_did_not_finish():
-    *_, cures, unfinished, last = log_of(
-        samples.of_verdicts("failed", "failed", interrupted=True), unfinished=3
-    ).splitlines()
-    assert cures == "muon-clip + universal cures 2 of the 2 failures"
-    assert unfinished == "3 of 5 cases did not finish"
-    assert last.startswith("2 failed, interrupted in ")
+def test_the_summary_leads_with_causes_and_tells_each_in_full_once():
+    summary = log_of(samples.of_several_causes()).partition("\n\n")[2]
+    assert summary.splitlines()[:5] == [
+        "7 failures, 3 distinct causes:",
+        "  4  KeyError: 'exp_avg'",
+        "     loading, in extract, convert.py:151",
+        "     fix: universal",
+        "     cases: both, optimizer[type=sgd], optimizer[type=lion], optimizer[type=rmsprop]",
+    ]
+    assert summary.count("the frames") == 1
+    assert summary.count("the same cause as both") == 3
+    assert "KeyError: 'exp_avg_sq'" in summary
+    assert len(re.findall(r"^:1: ", summary, re.MULTILINE)) == 7
+
+
+def test_the_end_of_a_log_ranks_the_fixes_and_counts_what_did_not_finish():
+    report = samples.of_several_causes()
+    report.interrupted = True
+    *lines, last = log_of(report, unfinished=3).splitlines()[-6:]
+    assert lines == [
+        "7 failures, 3 distinct causes. The failures that need each fix:",
+        "  4  universal",
+        "  3  muon-clip",
+        "  1  (no fix was found)",
+        "3 of 10 cases did not finish",
+    ]
+    assert last.startswith("7 failed, interrupted in ")
 
 
 @pytest.mark.parametrize(("verdicts", "interrupted", "_"), samples.NOT_SUCCESSES)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from harness.results import Check, Difference, Report, Result
+from harness.results import Check, Crash, Difference, Report, Result
 from harness.scenario.cases import load_file
 from harness.scenario.layout import Layout
 
@@ -63,6 +63,48 @@ def nightly():
         result.name = f"scenario-{number // 25}[case={number}]"
         laid_out(result, Layout(number % 4, 2), Layout(number % 3, 3))
     return report
+
+
+def crashed(name, message, place="", cure=(), **fields):
+    crash = Crash("exception", "code under test", message, "loading", 1, 0, "Traceback\n  the frames", place=place)
+    return laid_out(Result(name, "failed", crash=crash, cure=list(cure), **fields), Layout(2, 2), Layout(2, 3))
+
+
+def differing(name, *states, cure=(), check="restore", layout=None):
+    differences = [Difference(f"layers.{at}.weight", state, total=15, actual=1) for at, state in enumerate(states)]
+    result = Result(name, "failed", checks=[Check(check, 1, False, 30, True, differences)], cure=list(cure))
+    return laid_out(result, Layout(2, 2), layout or Layout(2, 3))
+
+
+def of_several_causes():
+    """Seven failures. Four meet one KeyError, and one of those needs a second fix for a second cause."""
+    missing = [
+        crashed(f"optimizer[type={name}]", f"KeyError: '{key}'", "extract, convert.py:151", ["universal"])
+        for name, key in [("sgd", "exp_avg"), ("lion", "exp_avg_sq"), ("rmsprop", "exp_avg")]
+    ]
+    clips = [differing(f"clip-{state}", state, cure=["muon-clip"], check="reference") for state in ("sum", "exp_avg")]
+    both = differing("both", "exp_avg", cure=["muon-clip", "universal"], check="reference")
+    both.crash, both.cured_symptoms = missing[0].crash, {"muon-clip": both.symptoms, "universal": missing[0].symptoms}
+    return Report(results=[differing("unknown", "frozen"), *clips, both, *missing])
+
+
+def every_engine():
+    """A move from each engine, with experts and with a pipeline."""
+    starts = [Layout(0, 2, engine="ddp"), Layout(0, 4, engine="fsdp2", replicas=2), Layout(0, 2, 2, engine="fsdp2")]
+    starts += [Layout(3, 4, ep=4), Layout(2, 4, accumulate=2, ep=2), Layout(1, 2, pp=3), Layout(0, 2, sp=2)]
+    results = [
+        laid_out(Result(f"{name}[start={number}]", verdict), start, end)
+        for name, verdict, end in [("to-fsdp2", "passed", starts[1]), ("to-experts", "xfailed", starts[4])]
+        for number, start in enumerate(starts)
+    ]
+    return Report({"deepspeed": "0.20.3", "torch": "2.13.0", "device": "cpu"}, results)
+
+
+def of_a_script():
+    result = differing("train.py", "exp_avg")
+    result.axes, result.layouts, result.file = [], ["DDP DP2", "DDP DP3"], "train.py"
+    result.command, result.reason = ["torchrun", "train.py"], "the optimizer's state was not loaded"
+    return Report({"torch": "2.13.0", "device": "cpu"}, [result])
 
 
 def hostile():
