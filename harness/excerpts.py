@@ -4,12 +4,12 @@ CUT = "[...]"
 
 
 def last_lines(output: str, characters: int) -> str:
-    """The whole lines that fit at the end, or the whole words of a last line that does not fit."""
+    """The whole lines that fit at the end, or else whole words, where those fill half of the room."""
     if len(output) <= characters:
         return output
     end = output[-characters - 1 :]
     for separator in "\n ":
-        if (rest := end.partition(separator)[2]).strip():
+        if len(rest := end.partition(separator)[2]) > characters // 2:
             return f"{CUT}{separator}{rest}"
     return f"{CUT}{output[-characters:]}"
 
@@ -20,6 +20,6 @@ def first_lines(output: str, characters: int) -> str:
         return output
     start = output[: characters + 1]
     for separator in "\n ":
-        if (rest := start.rpartition(separator)[0]).strip():
+        if len(rest := start.rpartition(separator)[0]) > characters // 2:
             return f"{rest}{separator}{CUT}"
     return f"{output[:characters]}{CUT}"
