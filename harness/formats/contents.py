@@ -42,6 +42,10 @@ class Checkpoint:
     ep: int = 0  # 0 without experts
     pp: int = 0  # 0 without a pipeline
     module_files: list[Path] = field(default_factory=list)  # the rest of the module: one for each layer or expert
+    module_sources: dict[str, tuple[Path, str]] = field(default_factory=dict)  # the file and key of what those hold
+    stacked: dict[str, int] = field(default_factory=dict)  # AutoEP's parameters, with the number of experts in each
+    tied_layers: dict[int, str] = field(default_factory=dict)  # of a pipeline: each one's key, by its number
+    group_origins: list[tuple[int, int]] = field(default_factory=list)  # of a pipeline: a stage, and a position there
     groups: list[dict[str, Any]] = field(default_factory=list)  # each group's options
     unread_options: dict[tuple[int, str], Any] = field(default_factory=dict)  # left out of `groups`, by group and name
     members: list[list[str]] = field(default_factory=list)
@@ -64,6 +68,15 @@ class Checkpoint:
     remarks: dict[str, dict[Any, Any]] = field(default_factory=dict)  # by file that was read, its keys beside the state
     loss_scaler: Any = None
     clip: float | None = None
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the optimizer stepped the ranks' partitions, as that of a bf16 pipeline does even at ZeRO-0."""
+        return self.zero > 0 or "base_optimizer_state" in (self.header.get("optimizer") or {})
+
+    def origin_of(self, group: int) -> tuple[int, int]:
+        """The model file whose optimizer had that group, and its position there."""
+        return self.group_origins[group] if self.group_origins else (0, group)
 
     def set_members(self, group_of: dict[str, int]) -> None:
         self.members = [[] for _ in self.groups]

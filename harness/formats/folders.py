@@ -8,13 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import CheckpointError
-from harness.formats.contents import STOCK_CONVERTER
 
 _MODEL = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
 _OPTIMIZER = re.compile(r"((?:bf16_|fp16_)?)zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
+_LAYER = re.compile(r"layer_(\d+)(?:-model_00)?-model_states\.pt")
+_EXPERT = re.compile(r"layer_(\d+)_expert_(\d+)_mp_rank_00_model_states\.pt")
+_EP_OPTIMIZER = re.compile(r"expp_rank_(\d+)_mp_rank_00_optim_states\.pt")
+EXPERTS_WITH_MORE = "experts together with TP or a pipeline"
+PIPELINE_WITH_TP = "a pipeline together with TP"
 _OTHER_LAYOUTS = (
-    (re.compile(r"expp_rank_.*\.pt|layer_\d+_expert_.*\.pt"), "an expert-parallel"),
-    (re.compile(r"layer_\d+.*model_states\.pt"), "a pipeline-parallel"),
+    (re.compile(r"expp_rank_.*\.pt|layer_\d+_expert_.*\.pt"), EXPERTS_WITH_MORE),
+    (re.compile(r"expert_\d+_mp_rank_\d+_model_states\.pt"), "experts in the files of DeepSpeed 0.5"),
+    (re.compile(r"layer_\d+-.*model_states\.pt"), PIPELINE_WITH_TP),
 )
 
 
@@ -37,7 +42,7 @@ class Listing:
 
     @property
     def is_universal(self) -> bool:
-        return (self.folder / "zero").is_dir() and not self.optimizers
+        return (self.folder / "zero").is_dir() and not self.optimizers and not self.ep_optimizers
 
 
 def model_file_name(tp_rank: int, dp_rank: int | None) -> str:
@@ -52,8 +57,24 @@ def ranks_in(name: str) -> tuple[int | None, int] | None:
     return None if dp_rank is None else int(dp_rank), int(tp_rank)
 
 
-def other_layout(path: Path, kind: str) -> CheckpointError:
-    return CheckpointError(f"{path}: this is {kind} checkpoint, which is not supported; use {STOCK_CONVERTER}")
+def expert_file_name(layer: int, expert: int) -> str:
+    return f"layer_{layer}_expert_{expert}_mp_rank_00_model_states.pt"
+
+
+def ep_optimizer_file_name(ep_rank: int) -> str:
+    return f"expp_rank_{ep_rank}_mp_rank_00_optim_states.pt"
+
+
+def is_of_a_part(name: str) -> bool:
+    """Whether that is the name of a file of one layer, expert or EP rank."""
+    return any(pattern.fullmatch(name) for pattern in (_LAYER, _EXPERT, _EP_OPTIMIZER))
+
+
+def unknown_layout(path: Path, kind: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path}: this is a checkpoint of {kind}, and that layout is not understood. DeepSpeed's own loader takes it "
+        "at the layout that saved it"
+    )
 
 
 def locate(path: str | os.PathLike[str]) -> Listing:
@@ -99,8 +120,15 @@ def list_files(folder: Path) -> Listing:
             if ranks in listing.optimizers:
                 raise CheckpointError(f"{entry}: {listing.optimizers[ranks].name} is the same rank's, from another run")
             listing.optimizers[ranks], listing.prefix = entry, match[1]
+        elif match := _LAYER.fullmatch(entry.name):
+            if (other := listing.layers.setdefault(int(match[1]), entry)) != entry:
+                raise CheckpointError(f"{entry}: {other.name} is the same layer's, from another run")
+        elif match := _EXPERT.fullmatch(entry.name):
+            listing.experts[int(match[1]), int(match[2])] = entry
+        elif match := _EP_OPTIMIZER.fullmatch(entry.name):
+            listing.ep_optimizers[int(match[1])] = entry
         elif entry.name == "offloaded_tensors":
             raise CheckpointError(f"{entry}: optimizer state that was offloaded to NVMe is not supported")
         elif kind := next((kind for pattern, kind in _OTHER_LAYOUTS if pattern.fullmatch(entry.name)), None):
-            raise other_layout(entry, kind)
+            raise unknown_layout(entry, kind)
     return listing

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import CheckpointError
+from harness.formats import expert_names, experts
 from harness.formats.contents import Checkpoint
 from harness.formats.files import pickles
 from harness.formats.files.stand_ins import with_tensors
 from harness.formats.files.stored import AnyTensor, loaded, place_of
-from harness.formats.folders import Listing, model_file_name, other_layout
+from harness.formats.folders import EXPERTS_WITH_MORE, PIPELINE_WITH_TP, Listing, model_file_name, unknown_layout
 from harness.formats.stamps import STAMP
 from harness.scenario.settings import setting
 from harness.state.names import BUFFER
@@ -25,14 +26,24 @@ def read_model_file(path: Path) -> dict[str, Any]:
     content = pickles.load(path, lazy=True)
     if not isinstance(content, dict) or any(key not in content for key in _REQUIRED):
         raise CheckpointError(f"{path}: this is not a DeepSpeed model file, or it is of a release that is too old")
-    if content.get("num_experts") or content.get("ds_autoep_layers") or content.get("autoep_layers"):
-        raise other_layout(path, "an expert-parallel")
-    if content["module"] is None or setting(content, "checkpoint_parallel_dimensions.pp_degree", 1) > 1:
-        raise other_layout(path, "a pipeline-parallel")
-    content["module"] = _under_live_names(content["module"], buffer_names(content))
+    _check_layout(path, content)
+    if content["module"] is not None:  # which a pipeline keeps in the files of its layers
+        content["module"] = under_live_names(content["module"], buffer_names(content))
     if "lr_scheduler" in content:
         content["lr_scheduler"] = with_tensors(content["lr_scheduler"])
     return content
+
+
+def _check_layout(path: Path, content: dict[str, Any]) -> None:
+    degrees = content.get("checkpoint_parallel_dimensions") or {}
+    if experts.has_experts(content):
+        if content["mp_world_size"] > 1 or max(degrees.values(), default=1) > 1:
+            raise unknown_layout(path, EXPERTS_WITH_MORE)
+    elif content["module"] is None:
+        if degrees.get("pp_degree", content["mp_world_size"]) != content["mp_world_size"]:
+            raise unknown_layout(path, PIPELINE_WITH_TP)
+    elif degrees.get("pp_degree", 1) > 1:
+        raise unknown_layout(path, "a pipeline that is not a PipelineModule")
 
 
 def saved_name(live_name: str) -> str:
@@ -40,7 +51,7 @@ def saved_name(live_name: str) -> str:
     return ".".join(part for part in live_name.split(".") if part != _WRAPPED)
 
 
-def _under_live_names(module: dict[str, Any], buffers: set[str]) -> dict[str, Any]:
+def under_live_names(module: dict[str, Any], buffers: set[str]) -> dict[str, Any]:
     """torch's checkpoint_wrapper takes itself out of a state_dict's names, and DeepSpeed's other lists keep it.
 
     The state_dict's metadata has every module under its true path. Around the whole model, the wrapper takes itself
@@ -59,7 +70,7 @@ def _under_live_names(module: dict[str, Any], buffers: set[str]) -> dict[str, An
 
 
 def begin(listing: Listing, kind: str) -> Checkpoint:
-    """A checkpoint with what its first model file gives: the layout, the counters and the buffers."""
+    """A checkpoint with what its first model file gives: the layout and the counters."""
     shared = any(dp_rank is None for _, dp_rank in listing.models)
     per_dp_rank = not shared and (bool(listing.models) or _is_zero3(listing))
     dp_rank = 0 if per_dp_rank else None
@@ -69,11 +80,20 @@ def begin(listing: Listing, kind: str) -> Checkpoint:
     checkpoint = Checkpoint(
         listing.folder, kind, zero, header["dp_world_size"], len(model_files), header, model_files, []
     )
-    buffers = buffer_names(header)
-    for name, tensor in distinct_tensors(header).items():
+    if header["module"] is None:
+        checkpoint.tp, checkpoint.pp = 1, len(model_files)
+    if experts.has_experts(header):
+        checkpoint.ep = experts.degree_of(model_files[0], header, listing)
+        checkpoint.stacked = expert_names.stacked_names(header)
+    return checkpoint
+
+
+def add_buffers(checkpoint: Checkpoint) -> None:
+    """Call it once the header has the whole module."""
+    buffers = buffer_names(checkpoint.header)
+    for name, tensor in distinct_tensors(checkpoint.header).items():
         if name in buffers:
             checkpoint.entries[name, BUFFER] = functools.partial(loaded, tensor)
-    return checkpoint
 
 
 def stage_of(header: dict[str, Any], listing: Listing) -> int:
@@ -81,6 +101,8 @@ def stage_of(header: dict[str, Any], listing: Listing) -> int:
         stage = setting(header, "ds_config.zero_optimization", 0)
         return int(stage.get("stage", 0) if isinstance(stage, dict) else stage)
     # Older releases save the config's path if that is what they were given.
+    if header["module"] is None:  # a pipeline has only these two
+        return 0 if header.get("param_shapes") is None else 1
     if shards := list(listing.optimizers.values()):
         return int(setting(pickles.load(shards[0], lazy=True), "optimizer_state_dict.zero_stage", 1))
     is_partitioned = not any(weight.numel() for weight in module_weights(header).values())
@@ -100,6 +122,8 @@ def excludes_frozen(checkpoint: Checkpoint) -> Callable[[str], bool]:
         is_excluding = "frozen_param_shapes" in header and header["frozen_param_shapes"] is None
     else:  # nothing records it, but then no frozen weight is there, unless under the second name of a tie
         kept = {name for name, weight in module_weights(header).items() if name not in trained and weight.numel()}
+        # The experts' files leave nothing out.
+        kept = {name for name in kept if name not in checkpoint.stacked and not expert_names.parse(name)}
         second_names = header.get("shared_params") or {}
         if STAMP in header:
             second_names = kept - set(header[STAMP]["frozen"])
@@ -121,7 +145,7 @@ def first_names(model_file: dict[str, Any]) -> dict[str, str]:
     """For each tensor of the module, its own name, or the first name of the one that it is tied to."""
     by_place: dict[Any, str] = {}
     return {
-        name: by_place.setdefault(place_of(tensor), name) if tensor.numel() else name
+        name: by_place.setdefault((getattr(tensor, "file", None), place_of(tensor)), name) if tensor.numel() else name
         for name, tensor in model_file["module"].items()
         if isinstance(tensor, AnyTensor) and not name.endswith("_extra_state")
     }

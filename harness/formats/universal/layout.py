@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from harness.errors import CheckpointError
+from harness.formats import expert_names
 from harness.formats.files.stored import CHUNK
 from harness.state.names import FROZEN, MASTER, Key
 
@@ -15,11 +16,18 @@ GLOBAL_FILE = Path("zero", "optimizer_state.pt")
 STOCK_STATES = ("fp32", "exp_avg", "exp_avg_sq", "step")  # all that DeepSpeed's converter writes
 MODEL_CRCS = "model_crcs"  # in the stamp: of each TP rank's model file. Earlier releases left it out
 IN_MODEL_FILE = "in_model_file"  # in the stamp: those of the listed states that have no file of their own
+MODULE_FILES = "module_files"  # in the stamp: the names of the layers' or the experts' files, which are copied too
 _LONGEST_NAME = 255  # bytes, on the usual file systems
 
 
-def state_file(key: Key) -> str:
-    name, state = key
+def folder_name(name: str) -> str:
+    """DeepSpeed's loader looks for an expert of `MoE` by its number on the rank, so it must find nothing there."""
+    expert = expert_names.parse(name)
+    return expert.numbered(f"global_{expert.number}") if expert else name
+
+
+def state_file(key: Key, is_stock: bool = False) -> str:
+    name, state = key[0] if is_stock else folder_name(key[0]), key[1]
     if not name or "/" in name or name in (".", "..", GLOBAL_FILE.name) or "\0" in name + state:
         raise CheckpointError(f"a parameter is named {name!r}, which cannot name a folder")
     if len(os.fsencode(name)) > _LONGEST_NAME or len(os.fsencode(f"{state}.pt")) > _LONGEST_NAME:

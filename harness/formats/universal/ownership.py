@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import CheckpointError
+from harness.formats.expert_names import stacked_names
 from harness.formats.files import integrity, pickles
 from harness.formats.files.stored import AnyTensor
-from harness.formats.folders import model_file_name
+from harness.formats.folders import is_of_a_part, model_file_name
 from harness.formats.stamps import STAMP, is_our_index
-from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS, STOCK_STATES, state_file
+from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS, MODULE_FILES, STOCK_STATES, folder_name, state_file
 
 _STOCK_FRAGMENT = re.compile(rf"tmp/([^/]+)/\d+/(?:{'|'.join(STOCK_STATES)})\.\d{{2,}}")
 _STOCK_FRAGMENT_FOLDER = re.compile(r"tmp(?:/([^/]+)(?:/\d+)?)?")
@@ -56,7 +57,7 @@ def claim_of(keys: Iterable[tuple[str, str]], model_files: int, module_files: It
     claim = Claim({GLOBAL_FILE.as_posix(), *models, *module_files})
     for key in keys:
         claim.files.add(state_file(key))
-        claim.parameters.add(key[0])
+        claim.parameters.add(folder_name(key[0]))
     return claim
 
 
@@ -69,11 +70,16 @@ def claim_in(folder: Path) -> Claim:
         header = _first_model_file(folder)
         tp = header.get("mp_world_size", 1)
         if is_our_index(index):
-            return claim_of(((name, state) for name, own in index[STAMP]["states"].items() for state in own), tp)
+            keys = ((name, state) for name, own in index[STAMP]["states"].items() for state in own)
+            return claim_of(keys, tp, filter(is_of_a_part, index[STAMP].get(MODULE_FILES, ())))
         dp_ranks = range(header.get("dp_world_size", 0)) if index.get("zero_stage") == 3 else [None]
         models = {model_file_name(tp_rank, dp_rank) for tp_rank in range(tp) for dp_rank in dp_ranks}
-        trained = {name for shapes in header.get("param_shapes") or () for name in shapes}
-        return Claim({GLOBAL_FILE.as_posix(), *models}, trained | set(header.get("module") or ()))
+        stages = [header]
+        if header and header.get("module") is None:  # each stage of a pipeline has parameters of its own
+            stages += [pickles.load(folder / model_file_name(stage, None), lazy=True) for stage in range(1, tp)]
+        trained = {name for stage in stages for shapes in stage.get("param_shapes") or () for name in shapes}
+        others = {*(header.get("module") or ()), *stacked_names(header)}
+        return Claim({GLOBAL_FILE.as_posix(), *models}, trained | others)
     except _UNREADABLE:
         return Claim()
 

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from harness.errors import CheckpointError
+from harness.formats import expert_names, experts, pipeline
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.files import pickles, tensor_file
 from harness.formats.files.stand_ins import with_tensors
 from harness.formats.files.stored import AnyTensor, Stored, flattened, loaded
-from harness.formats.folders import Listing
-from harness.formats.model_file import begin, module_weights, read_model_file
+from harness.formats.folders import Listing, unknown_layout
+from harness.formats.model_file import add_buffers, begin, module_weights, read_model_file
 from harness.formats.stamps import STAMP, is_our_index
-from harness.formats.universal.layout import FORMAT, GLOBAL_FILE, IN_MODEL_FILE, is_small, state_file
+from harness.formats.universal.layout import FORMAT, GLOBAL_FILE, IN_MODEL_FILE, MODULE_FILES, is_small, state_file
 from harness.formats.zero.unpartitioned import read_zero0
 from harness.state.names import FROZEN, MASTER, Key
 
@@ -26,10 +27,7 @@ def open_universal(listing: Listing) -> Checkpoint:
     checkpoint = begin(listing, "universal")
     saved = checkpoint.index = pickles.load(listing.folder / GLOBAL_FILE, lazy=True)
     checkpoint.loss_scaler, checkpoint.clip = saved.get("loss_scaler"), saved.get("clip_grad")
-    checkpoint.groups = [
-        {k: v for k, v in group.items() if k not in ("params", "param_names")}
-        for group in with_tensors(saved["param_groups"])
-    ]
+    checkpoint.groups = [expert_names.options_of(group) for group in with_tensors(saved["param_groups"])]
     if is_our_index(saved):
         if saved[STAMP]["format"] > FORMAT:
             raise CheckpointError(
@@ -40,6 +38,7 @@ def open_universal(listing: Listing) -> Checkpoint:
                 f"{checkpoint.model_files[0]}: it is from step {checkpoint.header['global_steps']}, and "
                 f"{GLOBAL_FILE} from step {saved[STAMP]['global_steps']}"
             )
+        _join_module(checkpoint, listing, saved[STAMP])
         checkpoint.members = saved[STAMP]["groups"]
         checkpoint.shapes = {name: saved[STAMP]["shapes"][name] for name in saved[STAMP]["states"]}
         keys = [(name, state) for name, states in saved[STAMP]["states"].items() for state in states]
@@ -48,16 +47,31 @@ def open_universal(listing: Listing) -> Checkpoint:
             keys = [key for key in keys if key not in checkpoint.other_states]
     else:
         keys = _stock_keys(checkpoint, saved)
-    states = [listing.folder / state_file(key) for key in keys]
+    add_buffers(checkpoint)
+    states = [listing.folder / state_file(key, not is_our_index(saved)) for key in keys]
     for key, file in zip(keys, states, strict=True):
         shape = tuple(checkpoint.shapes[key[0]])
         checkpoint.entries[key] = functools.partial(_read, file, shape, checkpoint.remarks)
         if not is_small(shape):
             checkpoint.stretches[key] = functools.partial(_stretches, file, shape, checkpoint.remarks)
-    checkpoint.files = [listing.folder / GLOBAL_FILE, *states, *checkpoint.model_files]
+    checkpoint.files = [listing.folder / GLOBAL_FILE, *states, *checkpoint.model_files, *checkpoint.module_files]
     if missing := next((file for file in checkpoint.files if not file.is_file()), None):
         raise CheckpointError(f"{missing}: the file is missing")
     return checkpoint
+
+
+def _join_module(checkpoint: Checkpoint, listing: Listing, stamp: dict[str, Any]) -> None:
+    if checkpoint.ep:
+        experts.join_files(checkpoint)
+    if checkpoint.pp:
+        names = set(stamp.get(MODULE_FILES, ()))
+        files = {number: file for number, file in listing.layers.items() if file.name in names}
+        if absent := names - {file.name for file in files.values()}:
+            raise CheckpointError(f"{checkpoint.folder / min(absent)}: the file is missing")
+        checkpoint.tied_layers, checkpoint.group_origins = stamp["tied_layers"], stamp["group_origins"]
+        pipeline.read_stages(checkpoint)
+        pipeline.join_layers(checkpoint, pipeline.read_layers(files))
+        pipeline.join_schedulers(checkpoint)
 
 
 def _add_other_states(checkpoint: Checkpoint, keys: list[Key]) -> None:
@@ -71,26 +85,34 @@ def _add_other_states(checkpoint: Checkpoint, keys: list[Key]) -> None:
 def _stock_keys(checkpoint: Checkpoint, saved: dict[str, Any]) -> list[Key]:
     """The stock converter lists nothing, so names come from the model files and states from the folders."""
     group_of = {flat: index for index, group in enumerate(saved["param_groups"]) for flat in group["params"]}
-    models = [checkpoint.header, *map(read_model_file, checkpoint.model_files[1:])]
+    if checkpoint.ep > 1 and not checkpoint.stacked:
+        raise unknown_layout(checkpoint.folder, "MoE layers that the stock converter has named by the rank")
+    if checkpoint.pp:  # it leaves the layers' files behind
+        pipeline.read_stages(checkpoint)
+        pipeline.join_layers(checkpoint, {})
+        models = [content for _, content in checkpoint.models.values()]
+    else:
+        models = [checkpoint.header, *map(read_model_file, checkpoint.model_files[1:])]
     flat_of = {name: flat for model in models for flat, shapes in enumerate(model["param_shapes"]) for name in shapes}
+    if lost := next((name for name, flat in flat_of.items() if flat not in group_of), None):
+        raise CheckpointError(f"{checkpoint.folder / GLOBAL_FILE}: it lacks the options of the group of {lost}")
     checkpoint.set_members({name: group_of[flat] for name, flat in flat_of.items()})
-    local_shapes = {name: shape for shapes in checkpoint.header["param_shapes"] for name, shape in shapes.items()}
-    frozen = [
-        name for name, weight in module_weights(checkpoint.header).items() if name not in flat_of and weight.numel()
-    ]
-    keys = [(name, FROZEN) for name in frozen if (checkpoint.folder / state_file((name, FROZEN))).is_file()]
+    local_shapes = {name: shape for model in models for own in model["param_shapes"] for name, shape in own.items()}
+    weights = [name for name, weight in module_weights(checkpoint.header).items() if weight.numel()]
+    frozen = [name for name in (*weights, *checkpoint.stacked) if name not in flat_of]
+    keys = [(name, FROZEN) for name in frozen if (checkpoint.folder / state_file((name, FROZEN), True)).is_file()]
     for name, flat in flat_of.items():
-        files = (checkpoint.folder / state_file((name, MASTER))).parent.glob("*.pt")
+        files = (checkpoint.folder / state_file((name, MASTER), True)).parent.glob("*.pt")
         keys += [(name, state) for state in dict.fromkeys([MASTER, *sorted(file.stem for file in files)])]
         # From ZeRO-3 it leaves the counts in a copy of rank 0's shard.
         for state, value in saved.get("optimizer_state_dict", {}).get("state", {}).get(flat, {}).items():
             if getattr(value, "ndim", 0) == 0 and value is not None:
                 checkpoint.entries[name, state] = functools.partial(Scalar, value)
     for name, state in keys:
-        if state == MASTER and checkpoint.tp == 1:
+        if state == MASTER and checkpoint.tp == 1 and name not in checkpoint.stacked:
             checkpoint.shapes[name] = tuple(local_shapes[name])  # its files from ZeRO-3 are flat
         elif state in (MASTER, FROZEN):
-            content = pickles.load(checkpoint.folder / state_file((name, state)), lazy=True)
+            content = pickles.load(checkpoint.folder / state_file((name, state), True), lazy=True)
             checkpoint.shapes[name] = tuple(content["param"].shape)
     return keys
 

@@ -13,7 +13,7 @@ from harness.formats.files import pickles, tensor_file
 from harness.formats.files.stand_ins import Plain
 from harness.formats.files.stored import AnyTensor, joined
 from harness.formats.stamps import STAMP
-from harness.formats.universal.layout import FORMAT, IN_MODEL_FILE, state_file
+from harness.formats.universal.layout import FORMAT, IN_MODEL_FILE, MODULE_FILES, state_file
 from harness.state.names import BUFFER, FROZEN, Key
 
 
@@ -24,11 +24,18 @@ def write_state(checkpoint: Checkpoint, key: Key, folder: Path) -> None:
         parts: list[AnyTensor] = value if isinstance(value, list) else [value.reshape(-1)]
         if key[1] == FROZEN:
             parts = _widened(parts)
-        tensor_file.write(path, parts, checkpoint.shapes[key[0]], "param")
+        tensor_file.write(path, parts, checkpoint.shapes[key[0]], "param", notes_on(checkpoint, key[0]))
     elif isinstance(value.value, torch.Tensor):
         tensor_file.write(path, [value.value.detach().reshape(1)], (), None)
     else:
         pickles.save(value.value, Path(path))
+
+
+def notes_on(checkpoint: Checkpoint, name: str) -> tuple[tuple[str, Any], ...]:
+    """What tells DeepSpeed's loader to give each EP rank its own experts of AutoEP's tensor."""
+    if name not in checkpoint.stacked:
+        return ()
+    return ("is_expert_param", True), ("ep_num_experts", checkpoint.stacked[name])
 
 
 def _widened(parts: list[AnyTensor]) -> list[AnyTensor]:
@@ -62,6 +69,12 @@ def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
             "shapes": checkpoint.shapes,
         },
     }
+    if checkpoint.ep:
+        content[STAMP]["ep"] = checkpoint.ep
+    if checkpoint.pp:
+        content[STAMP] |= {"tied_layers": checkpoint.tied_layers, "group_origins": checkpoint.group_origins}
+    if checkpoint.module_files:
+        content[STAMP][MODULE_FILES] = [file.name for file in checkpoint.module_files]
     if checkpoint.other_states:
         content[STAMP][IN_MODEL_FILE] = list(checkpoint.other_states)
     if isinstance(checkpoint.loss_scaler, Plain):

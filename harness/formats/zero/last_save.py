@@ -8,9 +8,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from harness.errors import CheckpointError
+from harness.formats.experts import has_experts
 from harness.formats.files import pickles
 from harness.formats.folders import Listing
 from harness.formats.model_file import read_model_file, stage_of
+from harness.formats.stamps import STAMP
 from harness.scenario.settings import setting
 
 
@@ -30,7 +32,16 @@ def last_save(listing: Listing) -> Listing:
     shards = {
         ranks: file for ranks, file in listing.optimizers.items() if ranks[0] in tp_ranks and ranks[1] in dp_ranks
     }
-    return replace(listing, models=models, optimizers=shards if stage_of(header, listing) else {})
+    stage, is_of_experts = stage_of(header, listing), has_experts(header)
+    ep = header.get(STAMP, {}).get("ep", header["dp_world_size"]) if is_of_experts and not stage else 0
+    return replace(
+        listing,
+        models=models,
+        optimizers=shards if stage or "base_optimizer_state" in (header.get("optimizer") or {}) else {},
+        layers=listing.layers if header["module"] is None else {},
+        experts=listing.experts if is_of_experts and stage < 3 else {},
+        ep_optimizers={rank: file for rank, file in listing.ep_optimizers.items() if rank < ep},
+    )
 
 
 def _was_zero3_last(listing: Listing) -> bool:

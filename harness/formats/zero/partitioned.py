@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +33,21 @@ def inner_state(shard: dict[str, Any]) -> dict[str, Any]:
     return inner
 
 
-def read_zero12(header: dict[str, Any], shards: Shards) -> TpRankState:
-    """A group's parameters lie end to end, and each rank has one stretch of that.
+def optimizer_states(files: Shards) -> Shards:
+    """What DeepSpeed's wrapper has saved in each of the shards' files."""
+    return [(file, content["optimizer_state_dict"]) for file, content in files]
+
+
+def read_zero12(header: dict[str, Any], shards: Shards, only: Container[int] | None = None) -> TpRankState:
+    """A group's parameters lie end to end, and each rank has one stretch of that. `only` picks some groups.
 
     Positions come from `param_shapes`. The shards' own `param_slice_mappings` are wrong under round_robin_gradients.
     """
     rank_state = TpRankState(inner_state(shards[0][1])["param_groups"])
     _check_count(len(header["param_shapes"]), len(rank_state.groups), "groups", shards[0][0])
     for group, shapes in enumerate(header["param_shapes"]):
+        if only is not None and group not in only:
+            continue
         gaps = (shards[0][1].get("param_alignment_paddings") or {group: [0] * len(shapes)})[group]
         offsets, end = {}, 0
         for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
@@ -99,13 +107,20 @@ def _add_whole_momenta(rank_state: TpRankState, momentum: Any, held: dict[str, i
 
 
 def read_zero3(models: Shards, shards: Shards) -> TpRankState:
-    """Every parameter is cut into equal parts, and a sub-group's parts lie end to end on each rank."""
-    header = models[0][1]
+    rank_state = read_sub_groups(models[0][1], shards)
+    add_frozen_fragments(rank_state, models)
+    return rank_state
+
+
+def read_sub_groups(header: dict[str, Any], shards: Shards, only: Container[int] | None = None) -> TpRankState:
+    """At ZeRO-3 every parameter is cut into equal parts, and a sub-group's parts lie end to end on each rank."""
     rank_state = TpRankState(inner_state(shards[0][1])["param_groups"])
     group_of = {sub_group: index for index, group in enumerate(rank_state.groups) for sub_group in group["params"]}
     for rank, (file, shard) in enumerate(shards):
         _check_count(len(header["param_shapes"]), len(shard["fp32_flat_groups"]), "sub-groups", file)
         for sub_group, shapes in enumerate(header["param_shapes"]):
+            if only is not None and sub_group not in only:
+                continue
             group, master = group_of[sub_group], shard["fp32_flat_groups"][sub_group]
             size = sum(_part(shape, rank, len(shards))[0] for shape in shapes.values())
             if len(master) != size:
@@ -122,6 +137,10 @@ def read_zero3(models: Shards, shards: Shards) -> TpRankState:
                 if real:
                     rank_state.add_state(name, state, flat, slice(offset, offset + real), rank * length, file)
                 offset += length
+    return rank_state
+
+
+def add_frozen_fragments(rank_state: TpRankState, models: Shards) -> None:
     for rank, (file, model) in enumerate(models):
         for name, shape in (model.get("frozen_param_shapes") or {}).items():
             length, real = _part(shape, rank, len(models))
@@ -129,7 +148,6 @@ def read_zero3(models: Shards, shards: Shards) -> TpRankState:
                 rank_state.shapes[name] = tuple(shape)
                 fragment = flattened(model["frozen_param_fragments"][name])
                 rank_state.add_span((name, FROZEN), rank * length, fragment[:real], file)
-    return rank_state
 
 
 def _part(shape: Any, rank: int, ranks: int) -> tuple[int, int]:

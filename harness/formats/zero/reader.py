@@ -11,41 +11,66 @@ from typing import Any
 import torch
 
 from harness.errors import CheckpointError
+from harness.formats import pipeline
 from harness.formats.contents import Checkpoint, Scalar
+from harness.formats.expert_names import options_of
 from harness.formats.files import pickles
 from harness.formats.files.stand_ins import holds_foreign, with_tensors
-from harness.formats.files.stored import Fetch, Read, flattened
-from harness.formats.folders import Listing, model_file_name, other_layout
-from harness.formats.model_file import begin, module_weights, read_model_file
+from harness.formats.files.stored import Fetch, Read
+from harness.formats.folders import Listing, model_file_name, unknown_layout
+from harness.formats.model_file import add_buffers, begin, module_weights, read_model_file
 from harness.formats.stamps import STAMP
 from harness.formats.tensor_parallel import ShardMap, find_map
 from harness.formats.zero import agreement
-from harness.formats.zero.partitioned import Shards, read_zero3, read_zero12
+from harness.formats.zero.expert_ranks import OTHER_EXPERTS, read_experts
+from harness.formats.zero.partitioned import Shards, optimizer_states, read_zero3, read_zero12
+from harness.formats.zero.pipeline_stages import read_pipeline
 from harness.formats.zero.tp_rank_state import TpRankState
 from harness.formats.zero.unpartitioned import loss_scaler_of, read_zero0
-from harness.state.names import FROZEN, Key
+from harness.state.names import Key
 
 
 def open_native(listing: Listing, strict: bool) -> Checkpoint:
     checkpoint = begin(listing, "native")
-    models = [_model_files(checkpoint, tp_rank) for tp_rank in range(checkpoint.tp)]
-    shards = [_optimizer_files(checkpoint, listing, tp_rank) for tp_rank in range(checkpoint.tp)]
+    if checkpoint.pp:
+        pipeline.read_stages(checkpoint)
+    ranks = range(len(checkpoint.model_files))
+    models = [[checkpoint.models[rank, 0]] if checkpoint.pp else _model_files(checkpoint, rank) for rank in ranks]
+    shards = [_optimizer_files(checkpoint, listing, rank) for rank in ranks]
     checkpoint.files = [file for files in models + shards for file, _ in files]
-    if strays := {*listing.models.values(), *listing.optimizers.values()} - set(checkpoint.files):
-        raise CheckpointError(
-            f"{min(strays)}: it is no part of a ZeRO-{checkpoint.zero} checkpoint at DP {checkpoint.dp} and "
-            f"TP {checkpoint.tp}, which {checkpoint.model_files[0].name} describes; two runs have saved here"
-        )
+    _check_strays(checkpoint, [*listing.models.values(), *listing.optimizers.values()])
     checkpoint.models, checkpoint.shards = _by_ranks(models), _by_ranks(shards)
-    agreement.check_files(list(checkpoint.models.values()), list(checkpoint.shards.values()), strict)
-    by_tp_rank = [_read_tp_rank(checkpoint.zero, *files, strict) for files in zip(models, shards, strict=True)]
-    if checkpoint.zero:
-        first = shards[0][0][1]["optimizer_state_dict"]
+    all_models, all_shards = list(checkpoint.models.values()), list(checkpoint.shards.values())
+    agreement.check_names(listing.files)
+    agreement.check_files(all_models, all_shards, strict)
+    if checkpoint.is_flat:
+        first = all_shards[0][1]["optimizer_state_dict"]
         checkpoint.loss_scaler, checkpoint.clip = first.get("loss_scaler"), first.get("clip_grad")
+    if checkpoint.pp:
+        by_tp_rank = [read_pipeline(checkpoint, listing, shards, strict)]
     else:
+        agreement.check_groups(all_models, all_shards)
+        if checkpoint.ep:
+            by_tp_rank = [read_experts(checkpoint, models[0], shards[0], strict)]
+        else:
+            by_tp_rank = [_read_tp_rank(checkpoint.zero, *files, strict) for files in zip(models, shards, strict=True)]
+    checkpoint.files += checkpoint.module_files
+    _check_strays(checkpoint, listing.files)
+    if not checkpoint.is_flat:
         checkpoint.loss_scaler = loss_scaler_of(checkpoint.header)
+    add_buffers(checkpoint)
     _gather(checkpoint, by_tp_rank)
     return checkpoint
+
+
+def _check_strays(checkpoint: Checkpoint, files: list[Path]) -> None:
+    if strays := set(files) - set(checkpoint.files):
+        degrees = {"TP": checkpoint.tp, "EP": checkpoint.ep, "PP": checkpoint.pp}
+        layout = " and ".join(f"{axis} {degree}" for axis, degree in degrees.items() if degree)
+        raise CheckpointError(
+            f"{min(strays)}: it is no part of a ZeRO-{checkpoint.zero} checkpoint at DP {checkpoint.dp} and "
+            f"{layout}, which {checkpoint.model_files[0].name} describes; two runs have saved here"
+        )
 
 
 def _by_ranks(by_tp_rank: list[Shards]) -> dict[tuple[int, int], tuple[Path, dict[str, Any]]]:
@@ -60,7 +85,7 @@ def _model_files(checkpoint: Checkpoint, tp_rank: int) -> Shards:
 
 def _optimizer_files(checkpoint: Checkpoint, listing: Listing, tp_rank: int) -> Shards:
     shards = []
-    for dp_rank in range(checkpoint.dp if checkpoint.zero else 0):
+    for dp_rank in range(checkpoint.dp if checkpoint.is_flat else 0):
         name = f"{listing.prefix}zero_pp_rank_{dp_rank}_mp_rank_{tp_rank:02d}_optim_states.pt"
         file = listing.optimizers.get((tp_rank, dp_rank), checkpoint.folder / name)
         content = pickles.load(file, lazy=True)
@@ -75,30 +100,29 @@ def _optimizer_files(checkpoint: Checkpoint, listing: Listing, tp_rank: int) -> 
 
 def _read_tp_rank(zero: int, models: Shards, files: Shards, strict: bool) -> TpRankState:
     model_file, model = models[0]
-    shards = [(file, content["optimizer_state_dict"]) for file, content in files]
+    shards = optimizer_states(files)
     agreement.check_shard_counts(shards)
     if zero == 3:
         rank_state = read_zero3(models, shards)
-        # An optimizer that builds a preconditioner first, as SOAP does, counts one step fewer.
-        if strict and not rank_state.obstacles and not all(STAMP in shard for _, shard in shards):
-            agreement.check_step_counts(model_file, model, rank_state)
-        return rank_state
-    rank_state = read_zero12(model, shards) if zero else read_zero0(model_file, model)
+    else:
+        rank_state = read_zero12(model, shards) if zero else read_zero0(model_file, model)
     if any(group.get("moe") for group in rank_state.groups):
-        raise other_layout(model_file, "an expert-parallel")
-    # A schedule-free optimizer is saved in its evaluation mode, which moves the master weights alone.
-    if strict and zero and all(group.get("train_mode", True) for group in rank_state.groups):
-        agreement.check_weights(model_file, model, rank_state)
-    for name, weight in module_weights(model).items():
-        if name not in rank_state.group_of and weight.numel() and not rank_state.unnamed:
-            rank_state.shapes[name] = tuple(weight.shape)
-            rank_state.add_span((name, FROZEN), 0, flattened(weight), model_file)
+        raise unknown_layout(model_file, OTHER_EXPERTS)
+    if zero == 3:
+        if strict:
+            agreement.check_step_counts(model_file, model, shards, rank_state)
+        return rank_state
+    weights = module_weights(model)
+    if strict and zero:
+        agreement.check_weights(model_file, weights, rank_state)
+    if not rank_state.unnamed:
+        rank_state.add_frozen(weights, rank_state.group_of, model_file)
     return rank_state
 
 
 def _gather(checkpoint: Checkpoint, by_tp_rank: list[TpRankState]) -> None:
     for index, group in enumerate(by_tp_rank[0].groups):
-        options = with_tensors({name: value for name, value in group.items() if name not in ("params", "param_names")})
+        options = with_tensors(options_of(group))
         # Objects of the user's own cannot be read safely, and the resuming script builds them again.
         unread = [name for name, value in options.items() if holds_foreign(value)]
         checkpoint.groups.append({name: value for name, value in options.items() if name not in unread})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +13,10 @@ import torch
 
 from harness.errors import CheckpointError
 from harness.formats.files.stored import AnyTensor, Read, joined, loaded, same_bytes
+from harness.formats.stacked import flat_runs
 from harness.formats.zero.states import ONLY_ELEMENTWISE, is_scalar, why_not_elementwise
 from harness.state.compare import same_bits
-from harness.state.names import Key
+from harness.state.names import FROZEN, Key
 from harness.state.values import plain
 
 PER_PARTITION = (
@@ -45,6 +47,17 @@ class TpRankState:
 
     def add_span(self, key: Key, start: int, values: AnyTensor, file: Path) -> None:
         self.spans.setdefault(key, []).append(Span(start, values, file))
+
+    def add_whole(self, key: Key, tensor: AnyTensor, file: Path) -> None:
+        """`file` is named if the tensor does not know its own."""
+        self.shapes[key[0]] = tuple(tensor.shape)
+        for start, values in flat_runs(tensor):
+            self.add_span(key, start, values, getattr(values, "file", file))
+
+    def add_frozen(self, weights: dict[str, AnyTensor], trained: Container[str], file: Path) -> None:
+        for name, weight in weights.items():
+            if name not in trained and weight.numel():
+                self.add_whole((name, FROZEN), weight, file)
 
     def add_scalar(self, key: Key, value: Any, file: Path) -> None:
         first, first_file = self.scalars.setdefault(key, (value, file))
@@ -86,8 +99,8 @@ class TpRankState:
         parts, found = [spans[0].values], len(spans[0].values)
         for span in spans[1:]:
             if len(span.values) == len(parts[0]) == size:
-                if not _same_copy(parts[0], span.values):
-                    raise _copies_differ(key, spans[0], span)
+                if not same_copy(parts[0], span.values):
+                    raise copies_differ(key, spans[0], span)
             elif span.start == found:
                 parts.append(span.values)
                 found += len(span.values)
@@ -101,8 +114,8 @@ class TpRankState:
         if len(spans[0].values) == size:
             first = read(spans[0].values[start:stop])
             for span in spans[1:]:
-                if not _same_copy(first, read(span.values[start:stop])):
-                    raise _copies_differ(key, spans[0], span)
+                if not same_copy(first, read(span.values[start:stop])):
+                    raise copies_differ(key, spans[0], span)
             return first
         parts, position = [], start
         for span in spans[max(0, bisect.bisect_right(spans, start, key=lambda span: span.start) - 1) :]:
@@ -115,7 +128,7 @@ class TpRankState:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _copies_differ(key: Key, first: Span, other: Span) -> CheckpointError:
+def copies_differ(key: Key, first: Span, other: Span) -> CheckpointError:
     return CheckpointError(f"{other.file}: its copy of {key[1]!r} of {key[0]} differs from {first.file.name}'s")
 
 
@@ -128,7 +141,7 @@ def _same_scalar(*values: Any) -> bool:
     return first == second or repr(first) == repr(second)  # or both are NaN
 
 
-def _same_copy(first: AnyTensor, second: AnyTensor) -> bool:
+def same_copy(first: AnyTensor, second: AnyTensor) -> bool:
     if first.dtype == second.dtype:
         return same_bytes([first], [second])
     common = torch.promote_types(first.dtype, second.dtype)

@@ -27,7 +27,8 @@ _TORCH_SCALARS = {"step", "mu_product", "eta", "mu"}
 
 def zero0_state(model: dict[str, Any]) -> dict[str, Any]:
     """The optimizer's own `state_dict()`. In half precision a wrapper puts the master weights beside it."""
-    return model["optimizer"].get("optimizer_state_dict", model["optimizer"])
+    saved = model["optimizer"]
+    return saved.get("optimizer_state_dict") or saved.get("base_optimizer_state") or saved
 
 
 def read_zero0(file: Path, model: dict[str, Any]) -> TpRankState:
@@ -38,6 +39,12 @@ def read_zero0(file: Path, model: dict[str, Any]) -> TpRankState:
         return _read_by_name(file, model)
     except _UnnamedError:
         return _read_by_number(file, model)
+
+
+def read_all_zero0(files: list[tuple[Path, dict[str, Any]]]) -> list[TpRankState]:
+    """The stages of a pipeline, or the EP ranks: either all by name, or all by number."""
+    states = [read_zero0(file, model) for file, model in files]
+    return [_read_by_number(*own) for own in files] if any(state.unnamed for state in states) else states
 
 
 class _UnnamedError(Exception):
@@ -61,8 +68,7 @@ def _read_by_number(file: Path, model: dict[str, Any]) -> TpRankState:
             rank_state.loose |= {(f"<tensor {number} of the optimizer>", key): value for key, value in state.items()}
     for name, weight in module_weights(model).items():
         if weight.numel():
-            rank_state.shapes[name] = tuple(weight.shape)
-            rank_state.add_span((name, MASTER), 0, flattened(weight), file)
+            rank_state.add_whole((name, MASTER), weight, file)
     return rank_state
 
 
@@ -112,7 +118,8 @@ def _add_group(
         if name in rank_state.group_of:
             shape = tuple(master.shape)
             alike = {key: value for key, value in shaped_like(state, shape).items() if shape or key not in counts}
-            flat = {key: flattened(value) for key, value in ({MASTER: master} | alike).items()}
+            rank_state.add_whole((name, MASTER), master, file)
+            flat = {key: flattened(value) for key, value in alike.items()}
             rank_state.add_state(name, state, flat, slice(None), 0, file)
             rank_state.add_loose(name, {key: state[key] for key in state if key not in alike}, shape, index, file)
 
