@@ -33,9 +33,10 @@ def command(folder: Path, everything: bool, strict: bool, json_file: Path | None
 
 def _lines(summary: dict[str, Any], shown: int | None) -> Iterator[str]:
     yield summary["folder"]
+    parts = "".join(f" {axis.upper()}{summary[axis]}" for axis in ("ep", "pp") if summary[axis])
     yield (
-        f"{summary['kind']} checkpoint, saved at ZeRO-{summary['zero']} DP{summary['dp']} TP{summary['tp']} in "
-        f"{summary['precision']} by DeepSpeed {summary['deepspeed']}; {decimal(summary['bytes'])}"
+        f"{summary['kind']} checkpoint, saved at ZeRO-{summary['zero']} DP{summary['dp']} TP{summary['tp']}{parts} "
+        f"in {summary['precision']} by DeepSpeed {summary['deepspeed']}; {decimal(summary['bytes'])}"
     )
     for section in ("counters", "scheduler", "loss_scaler"):
         if summary[section]:

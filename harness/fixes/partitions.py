@@ -44,6 +44,11 @@ def base_optimizer(optimizer: Any) -> Any:
     )
 
 
+def is_partitioned(engine: Any) -> bool:
+    """A bf16 pipeline is, even at ZeRO-0."""
+    return engine.zero_optimization() or hasattr(engine.optimizer, "fp32_groups_flat_partition")
+
+
 def local_size(parameter: Any) -> int:
     """Its elements on this TP rank, however ZeRO-3 has cut it."""
     return getattr(parameter, "ds_numel", None) or parameter.numel()

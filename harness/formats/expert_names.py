@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 _LIST = "deepspeed_moe.experts.deepspeed_experts"
 _NAME = re.compile(rf"((?:.*\.)?){re.escape(_LIST)}\.(\d+)\.(.+)")
-_MATRICES = ("w1", "w2", "w3")
+MATRICES = ("w1", "w2", "w3")
 
 
 class ExpertName(NamedTuple):
@@ -29,7 +29,7 @@ def autoep_layers(model_file: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def matrices_of(layer: dict[str, Any]) -> list[str]:
-    return [f"{layer['expert_key_prefix']}.{matrix}" for matrix in _MATRICES]
+    return [f"{layer['expert_key_prefix']}.{matrix}" for matrix in MATRICES]
 
 
 def stacked_names(model_file: dict[str, Any]) -> dict[str, int]:

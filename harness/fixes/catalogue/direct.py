@@ -1,4 +1,4 @@
-"""direct: `load_checkpoint` takes the newest save at any stage, DP and TP, straight from its shards."""
+"""direct: `load_checkpoint` takes the newest save at any stage, DP, TP, EP and PP, straight from its shards."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ def _wrappers() -> dict[str, Wrapper]:
     return {
         f"{ENGINE}.load_checkpoint": wrappers.load_checkpoint,
         f"{ENGINE}._save_checkpoint": wrappers.save_model_file,
+        f"{ENGINE}._save_moe_checkpoint": wrappers.save_with_experts,
         f"{ENGINE}._save_zero_checkpoint": wrappers.save_shard,
     }
 

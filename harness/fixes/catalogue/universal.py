@@ -13,6 +13,7 @@ def _wrappers() -> dict[str, Wrapper]:
         f"{ENGINE}._load_zero_checkpoint": wrappers.load_partitions,
         f"{ENGINE}._get_all_ckpt_names": wrappers.find_model_files,
         f"{ENGINE}._save_checkpoint": wrappers.save_model_file,
+        f"{ENGINE}._save_moe_checkpoint": wrappers.save_with_experts,
         f"{ENGINE}._save_zero_checkpoint": wrappers.save_shard,
     }
 

@@ -10,10 +10,11 @@ import torch.distributed as dist
 
 from harness.fixes import coverage
 from harness.fixes.direct import front_ends
-from harness.fixes.direct.route import find_route
+from harness.fixes.direct.route import Route, find_route
 from harness.fixes.patching import Wrapper, overridden, warn
 from harness.fixes.universal import loading, stamping
-from harness.fixes.universal.agreement import first_ranks_answer
+from harness.fixes.universal.agreement import failing_together, first_ranks_answer
+from harness.fixes.universal.placement import unknown_to_loader
 from harness.fixes.universal.pointers import first_model_file, tag_in
 from harness.formats.stamps import STAMP
 from harness.scenario.settings import setting
@@ -27,7 +28,7 @@ _OPTIONS = ("load_module_strict", "load_optimizer_states", "load_lr_scheduler_st
 def _unknown(engine: Any) -> str | None:
     if engine.basic_optimizer is None:
         return "an engine without an optimizer"
-    if unknown := coverage.unknown_layout(engine):
+    if unknown := unknown_to_loader(engine):
         return unknown
     is_on_all_ranks = engine.seq_dp_world_size * engine.mp_world_size == dist.get_world_size()
     return None if is_on_all_ranks else "an engine that spans only some of the ranks"
@@ -44,6 +45,8 @@ def load_checkpoint(
     options = dict(zip(_OPTIONS, arguments, strict=False)) | keywords
     find = functools.partial(find_route, engine, Path(load_dir), tag, options)
     route = find() if _may_load_alone(engine, options) else first_ranks_answer(find)
+    if engine.pipeline_parallelism and not options.get("load_module_only"):
+        _look_at_every_stage(engine, Path(load_dir), route, options)
     if route.remark:
         warn(_NAME, route.remark)
     coverage.covers(_NAME, route.unknown, _LEFT_ALONE)
@@ -57,9 +60,22 @@ def load_checkpoint(
     return path, client_state and loading.without(client_state, STAMP)
 
 
+def _look_at_every_stage(engine: Any, load_dir: Path, route: Route, options: dict[str, Any]) -> None:
+    """As many stages may share the layers in another way, which the first one need not notice."""
+    if route.is_ours or route.run is None:
+        return
+    with failing_together():
+        has_moved = find_route(engine, load_dir, route.tag, options).is_ours
+    answers = [False] * dist.get_world_size()
+    dist.all_gather_object(answers, has_moved)
+    route.is_ours = route.load_universal = any(answers)
+
+
 def _may_load_alone(engine: Any, options: dict[str, Any]) -> bool:
     """Where a rank gets the whole model with no help, a script may load on that rank only, as to export the best."""
     stage = engine.zero_optimization_stage()
+    if engine.pipeline_parallelism and not options.get("load_module_only"):
+        return False
     has_whole_weights = stage == 0 or (stage < 3 and bool(options.get("load_module_only")))
     return has_whole_weights and not engine.load_universal_checkpoint()
 
@@ -80,6 +96,12 @@ def save_model_file(upstream: Wrapper, engine: Any, *arguments: Any, **keywords:
     if _unknown(engine):
         return upstream(engine, *arguments, **keywords)
     return stamping.save_model_file(upstream, engine, *arguments, **keywords)
+
+
+def save_with_experts(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:
+    if _unknown(engine):
+        return upstream(engine, *arguments, **keywords)
+    return stamping.save_with_experts(upstream, engine, *arguments, **keywords)
 
 
 def save_shard(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:

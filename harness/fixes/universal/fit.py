@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
+from collections import Counter
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -13,11 +16,15 @@ from harness.fixes.partitions import Master
 from harness.fixes.patching import warn
 from harness.fixes.universal import frozen_weights, whole_states
 from harness.fixes.universal.model_file import persistent_buffers, unpickled
+from harness.fixes.universal.placement import Placement
 from harness.formats.contents import Checkpoint, Scalar
+from harness.formats.expert_names import options_of
 from harness.formats.files import pickles
 from harness.formats.files.stored import loaded
+from harness.formats.group_lists import regrouped
 from harness.formats.model_file import excludes_frozen, saved_name
 from harness.formats.universal.layout import GLOBAL_FILE
+from harness.formats.zero.agreement import readable
 from harness.formats.zero.partitioned import inner_state
 from harness.formats.zero.unpartitioned import zero0_state
 from harness.state.names import BUFFER, FROZEN, MASTER, OWN_STATES
@@ -29,14 +36,23 @@ _WEIGHTS_ALONE = "To load the weights alone, pass load_optimizer_states=False"
 
 
 class Fit:
-    def __init__(self, fix: str, engine: Any, checkpoint: Checkpoint, masters: list[Master]) -> None:
+    def __init__(
+        self, fix: str, engine: Any, checkpoint: Checkpoint, masters: list[Master], placement: Placement
+    ) -> None:
         self.fix, self.engine, self.checkpoint, self.masters = fix, engine, checkpoint, masters
-        self.names = {parameter: name for name, parameter in engine.module.named_parameters()}
+        self.placement = placement
+        self.names = {parameter: placement.name_of(name) for name, parameter in engine.module.named_parameters()}
+        self.all_names = {
+            placement.name_of(name): parameter
+            for name, parameter in engine.module.named_parameters(remove_duplicate=False)
+        }
+        # There, the groups that an optimizer has depend on the layout.
+        self.is_regrouped = bool(checkpoint.pp or checkpoint.ep or engine.pipeline_parallelism)
         self.trained = {parameter for master in masters for parameter in master.parameters}
         self.states = checkpoint.state_names()
         self.left_frozen: dict[str, str] = {}  # why each frozen weight that cannot be loaded keeps its values
         self.excluded: set[str] = set()  # the frozen weights that the save was told to leave out
-        for name, parameter in engine.module.named_parameters(remove_duplicate=False):
+        for name, parameter in self.all_names.items():
             # `exclude_frozen_parameters` overlooks the second name of a tied weight.
             if parameter not in self.trained and self.names[parameter] not in self.states and name in self.states:
                 self.names[parameter] = name
@@ -56,7 +72,7 @@ class Fit:
         shapes, is_excluded = self.checkpoint.shapes, excludes_frozen(self.checkpoint)
         for parameter, name in self.names.items():
             shard_map = partitions.shard_map(name, parameter)
-            shape = list(shard_map.shape if shard_map else getattr(parameter, "ds_shape", parameter.shape))
+            shape = list(shard_map.shape) if shard_map else self.placement.whole_shape(parameter)
             is_frozen = self._is_frozen(parameter)
             if is_frozen and name not in self.states and is_excluded(name):
                 self.excluded.add(name)
@@ -69,18 +85,21 @@ class Fit:
                 self.left_frozen[name] = "has another shape for"
             if strict and name not in shapes and parameter in self.trained and 0 not in shape:
                 raise self._misfit(f"it has no weights for {name}. {_NOT_STRICT}")
-        live = {name for name, _ in self.engine.module.named_parameters(remove_duplicate=False)}
-        if strict and (extra := [name for members in self.checkpoint.members for name in members if name not in live]):
+        if len(set(self.names.values())) < len(self.names):
+            twice = next(name for name, count in Counter(self.names.values()).items() if count > 1)
+            raise self._misfit(f"{twice} is tied there, and is several parameters in the model")
+        live, trained = self.all_names.keys(), [name for members in self.checkpoint.members for name in members]
+        if strict and (extra := self._unwanted(trained, live)):
             raise self._misfit(f"it has weights for {extra[0]}, which the model does not have. {_NOT_STRICT}")
         aliases = live - set(self.names.values())
-        if strict and (apart := [name for members in self.checkpoint.members for name in members if name in aliases]):
+        if strict and (apart := [name for name in trained if name in aliases]):
             raise self._misfit(f"{apart[0]} was trained on its own, and is now tied to another. {_NOT_STRICT}")
 
     def check_rest_of_module(self, strict: bool, saved_module: dict[str, Any]) -> None:
         """DeepSpeed is strict about frozen weights and buffers in its own checkpoints, and not in universal ones."""
         buffers, absent = persistent_buffers(self.engine), []
         for name, buffer in buffers.items():
-            if (name, BUFFER) not in self.checkpoint.entries:
+            if (self.placement.name_of(name), BUFFER) not in self.checkpoint.entries:
                 absent.append(name)
             elif (shape := saved_module[saved_name(name)].shape) != buffer.shape:
                 raise self._misfit(f"{name} has the shape {list(shape)} there, and {list(buffer.shape)} in the model")
@@ -91,9 +110,11 @@ class Fit:
         absent += [name for p, name in self.names.items() if self._is_frozen(p) and name not in self.states]
         if absent:
             raise self._misfit(f"it has nothing for {absent[0]}. {_NOT_STRICT}")
-        live = buffers.keys() | {name for name, _ in self.engine.module.named_parameters(remove_duplicate=False)}
-        if extra := [name for name in self.states if name not in live]:
+        if extra := self._unwanted(self.states, {*map(self.placement.name_of, buffers), *self.all_names}):
             raise self._misfit(f"it has {extra[0]}, which the model does not have. {_NOT_STRICT}")
+
+    def _unwanted(self, saved: Iterable[str], live: Container[str]) -> list[str]:
+        return [name for name in saved if name not in live and not self.placement.is_elsewhere(name)]
 
     def saved_groups(self) -> dict[int, dict[str, Any]]:
         """Each live group's saved options."""
@@ -101,10 +122,7 @@ class Fit:
             raise CheckpointError(f"{obstacle}. {_WEIGHTS_ALONE}")
         all_saved = self.checkpoint.groups
         if self.checkpoint.unread_options or any(map(pickles.holds_foreign, all_saved)):
-            all_saved = [
-                {key: value for key, value in group.items() if key not in ("params", "param_names")}
-                for group in self._groups_with_objects()
-            ]
+            all_saved = [options_of(group) for group in self._groups_with_objects()]
         groups = {live: all_saved[saved] for live, saved in self._matched_groups().items()}
         live_groups = partitions.base_optimizer(self.engine.optimizer).param_groups
         for index, options in groups.items():
@@ -114,7 +132,22 @@ class Fit:
             numbers = {name for name, value in live_groups[index].items() if type(value) in (int, float, tuple)}
             if new := sorted(numbers - set(options) - _ADDED_LATER):
                 warn(self.fix, f"group {index} was saved without {new[0]!r}, so probably by another optimizer")
+            if options.get("moe") or live_groups[index].get("moe"):  # these tell DeepSpeed which ranks share it
+                groups[index] = {name: value for name, value in options.items() if name not in ("moe", "name")}
         return groups
+
+    def schedule_order(self) -> list[int]:
+        """For each live group, the saved one whose schedule it takes. It asks nothing of the optimizer's state."""
+        saved_group_of = {name: index for index, members in enumerate(self.checkpoint.members) for name in members}
+        found: dict[int, int] = {}
+        for master in partitions.masters(self.engine.optimizer):
+            for name in filter(saved_group_of.__contains__, map(self.names.get, master.parameters)):
+                found.setdefault(master.group, saved_group_of[name])
+        count, last = (
+            len(partitions.base_optimizer(self.engine.optimizer).param_groups),
+            len(self.checkpoint.groups) - 1,
+        )
+        return [found.get(group, min(group, last)) for group in range(count)]
 
     def check_scheduler(self) -> None:
         """torch's schedulers keep each group's rate by its position, and would hand it to another group."""
@@ -154,11 +187,14 @@ class Fit:
         checkpoint = self.checkpoint
         if checkpoint.kind == "universal":
             return copy.deepcopy(unpickled(checkpoint.folder / GLOBAL_FILE)["param_groups"])
-        if checkpoint.zero:
-            inner = inner_state(unpickled(checkpoint.shards[0, 0][0])["optimizer_state_dict"])
-        else:
-            inner = zero0_state(unpickled(checkpoint.model_files[0]))
-        return copy.deepcopy(inner["param_groups"])
+        opened, groups = functools.cache(unpickled), []
+        for file, position in map(checkpoint.origin_of, range(len(checkpoint.groups))):
+            if checkpoint.zero:
+                inner = inner_state(opened(checkpoint.shards[file, 0][0])["optimizer_state_dict"])
+            else:
+                inner = zero0_state(opened(checkpoint.model_files[file]))
+            groups.append(inner["param_groups"][position])
+        return copy.deepcopy(groups)
 
     def _unloadable(self, parameter: Any, name: str) -> str | None:
         if name not in self.states:
@@ -182,7 +218,7 @@ class Fit:
                 first = firsts.setdefault(master.group, name)
                 if name not in saved_group_of:
                     raise self._misfit(f"{name} was not trained, so it has no optimizer state. {_WEIGHTS_ALONE}")
-                if saved_group_of[first] != saved_group_of[name]:
+                if not self._are_alike(saved_group_of[first], saved_group_of[name]):
                     raise self._misfit(
                         f"{first} and {name} were in different groups, and are now both in group {master.group}. "
                         + _WEIGHTS_ALONE
@@ -192,6 +228,22 @@ class Fit:
             if master.parameters and (name := self.names.get(master.parameters[0], "")) in saved_group_of:
                 firsts.setdefault(master.group, name)
         return {group: saved_group_of[first] for group, first in firsts.items()}
+
+    def _are_alike(self, first: int, second: int) -> bool:
+        """Whether one live group may have members of both of these saved groups."""
+        if first == second or not self.is_regrouped:
+            return first == second
+        return self._descriptions[first] == self._descriptions[second]
+
+    @functools.cached_property
+    def _descriptions(self) -> list[Any]:
+        state = self.checkpoint.header.get("lr_scheduler")
+        return [
+            plain(
+                [group | {"moe": None, "name": None}, readable(regrouped(state, lambda _: state, [(0, index)]) or {})]
+            )
+            for index, group in enumerate(self.checkpoint.groups)
+        ]
 
     def _misfit(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.checkpoint.folder}: {cause}")

@@ -18,6 +18,7 @@ from harness.fixes.universal import frozen_weights
 from harness.fixes.universal.fit import Fit
 from harness.fixes.universal.model_file import ModelFile
 from harness.fixes.universal.own_part import OwnPart, zeros
+from harness.fixes.universal.placement import Placement
 from harness.fixes.universal.whole_states import WholeStates
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.model_file import saved_name
@@ -46,7 +47,8 @@ class Loader:
     def __init__(self, fix: str, engine: Any, checkpoint: Checkpoint, options: Options) -> None:
         """Reads this rank's part, or refuses a checkpoint that does not fit. Changes nothing. Ranks may disagree."""
         self.fix, self.engine, self.checkpoint, self.options = fix, engine, checkpoint, options
-        self.own_part = OwnPart(engine, checkpoint)
+        placement = Placement(engine, {*checkpoint.shapes, *checkpoint.header["module"]}, checkpoint.tied_layers)
+        self.own_part = OwnPart(engine, checkpoint, placement)
         self.base = partitions.base_optimizer(engine.optimizer)
         self.masters = [
             master
@@ -55,15 +57,17 @@ class Loader:
         ]
         # DeepSpeed calls it for its own checkpoints only.
         self.custom_load_fn = options.custom_load_fn if checkpoint.kind == "native" else None
-        fit = self.fit = Fit(fix, engine, checkpoint, self.masters)
+        fit = self.fit = Fit(fix, engine, checkpoint, self.masters, placement)
         self.names = fit.names
-        self.model_file = ModelFile(engine, checkpoint)
+        self.model_file = ModelFile(engine, checkpoint, placement)
         fit.check_weights(options.strict)
         if not self.custom_load_fn:
             fit.check_rest_of_module(options.strict, self.model_file.module)
         self.groups = fit.saved_groups() if options.optimizer_states else {}
         kinds = [fit.shared_states(master) if options.optimizer_states else {} for master in self.masters]
-        if options.optimizer_states and options.scheduler_states:
+        if fit.is_regrouped and options.scheduler_states and engine.lr_scheduler is not None:
+            self.model_file.take_schedules_of(fit.schedule_order())
+        elif options.optimizer_states and options.scheduler_states:
             fit.check_scheduler()
         self.weights = [self._read_weights(master) for master in self.masters]
         self.states = [self._read_states(master, own) for master, own in zip(self.masters, kinds, strict=True)]
@@ -112,7 +116,7 @@ class Loader:
         """That of the live weights, unless the optimizer chose another: for codes, or to save memory."""
         name, group = self.fit.first_holder(master), self.base.param_groups[master.group]
         saved = self.fit.dtype_of(name, key)
-        is_made_by_zero = self.checkpoint.zero and group.get("use_muon")  # in the type of its gradients
+        is_made_by_zero = self.checkpoint.is_flat and group.get("use_muon")  # in the type of its gradients
         is_chosen = kernels.is_users(self.base) and not is_made_by_zero and saved != self.fit.dtype_of(name, MASTER)
         if is_chosen or not saved.is_floating_point:
             return saved
@@ -182,12 +186,12 @@ class Loader:
                 live[key] = torch.empty_like(master.tensor, dtype=saved.dtype).copy_(saved.view(master.tensor.shape))
 
     def _refresh_working_weights(self) -> None:
-        """Upstream does this itself for ZeRO-1 and 2."""
+        """Where ranks must exchange them, that comes later."""
         stage, optimizer = self.engine.zero_optimization_stage(), self.engine.optimizer
         if stage == 3:
             for index in range(len(optimizer.fp16_groups)):
                 optimizer._reassign_or_swap_out_partitioned_parameters(index)
-        elif stage == 0:
+        elif stage == 0 and not partitions.is_partitioned(self.engine):
             for master in self.masters:
                 flat = master.tensor.data.reshape(-1)
                 for fragment in master.fragments:

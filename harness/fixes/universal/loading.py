@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from harness.errors import CheckpointError
+from harness.fixes import partitions
 from harness.fixes.patching import Wrapper, overridden
 from harness.fixes.universal.agreement import failing_together
 from harness.fixes.universal.loader import Loader, Options
@@ -47,6 +48,8 @@ def load(fix: str, upstream: Wrapper, engine: Any, load_dir: str, tag: str, **ke
         with overridden(engine, **stand_ins):
             path, client_state = upstream(engine, load_dir, tag, **keywords | {"load_optimizer_states": False})
         loader.load()
+    if partitions.is_partitioned(engine) and not engine.zero_optimization():  # upstream does it for ZeRO-1 and 2
+        engine.optimizer.update_lp_params()
     return path, without(client_state, "optimizer", STAMP)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 import torch
 
 from harness.fixes import partitions
+from harness.fixes.universal.placement import Placement
 from harness.formats.contents import Checkpoint
+from harness.formats.group_lists import regrouped
 from harness.formats.model_file import saved_name
 from harness.state.names import BUFFER
 
@@ -27,15 +30,41 @@ def persistent_buffers(engine: Any) -> dict[str, torch.Tensor]:
 
 
 class ModelFile:
-    def __init__(self, engine: Any, checkpoint: Checkpoint) -> None:
-        self.engine, self.checkpoint = engine, checkpoint
-        files = checkpoint.model_files
-        own = files[partitions.tp_rank(engine) * len(files) // engine.mp_world_size]
-        self.content = unpickled(own)
+    def __init__(self, engine: Any, checkpoint: Checkpoint, placement: Placement) -> None:
+        self.engine, self.checkpoint, self.unpickled = engine, checkpoint, functools.cache(unpickled)
+        self.placement, files = placement, checkpoint.model_files
+        rank = engine.stage_id if engine.pipeline_parallelism else partitions.tp_rank(engine)
+        is_alike = bool(checkpoint.pp) == engine.pipeline_parallelism
+        self.content = self.unpickled(files[rank * len(files) // engine.mp_world_size if is_alike else 0])
         self.module = self.content["module"]
+        if checkpoint.ep or checkpoint.pp or engine.pipeline_parallelism:
+            self.module = self._own_module()
         unread = {"frozen_param_fragments": None} | ({} if checkpoint.zero else {"optimizer": None})
         # A copy, since these outlive the load and a later save to the same tag cuts the file short.
         self._small = copy.deepcopy(self.content | unread | {"module": None})
+
+    def _own_module(self) -> dict[str, Any]:
+        """With what the files of the layers or the experts have for this rank. Their weights are not needed here."""
+        module, sources, placement = copy.copy(self.module or {}), self.checkpoint.module_sources, self.placement
+        parameters = [name for name, _ in self.engine.module.named_parameters(remove_duplicate=False)]
+        others = [name for name, _ in self.engine.module.named_buffers(remove_duplicate=False)]
+        others += [f"{name}._extra_state".lstrip(".") for name, _ in self.engine.module.named_modules()]
+        for name in parameters:
+            if placement.name_of(name) in self.checkpoint.shapes and saved_name(name) not in module:
+                module[saved_name(name)] = None
+        for name in others:
+            own = placement.name_of(name)
+            if source := sources.get(own) or sources.get(saved_name(own)):
+                module[saved_name(name)] = self.unpickled(source[0])[source[1]]
+            elif own != name and saved_name(own) in (self.module or {}):
+                module[saved_name(name)] = self.module[saved_name(own)]
+        return module
+
+    def take_schedules_of(self, groups: list[int]) -> None:
+        """Gives each live group what the scheduler kept for the saved group of that number."""
+        files, origins = self.checkpoint.model_files, list(map(self.checkpoint.origin_of, groups))
+        state = regrouped(self.content["lr_scheduler"], lambda n: self.unpickled(files[n])["lr_scheduler"], origins)
+        self._small["lr_scheduler"] = copy.deepcopy(state)
 
     def load(self, path: str, map_location: Any = None) -> dict[str, Any]:
         """Stands in for the engine's `checkpoint_engine`, through which each rank would read all the weights."""
@@ -43,7 +72,7 @@ class ModelFile:
 
     def load_buffers(self) -> None:
         for name, buffer in persistent_buffers(self.engine).items():
-            if (name, BUFFER) in self.checkpoint.entries:
+            if (self.placement.name_of(name), BUFFER) in self.checkpoint.entries:
                 buffer.copy_(self.module[saved_name(name)])
 
     def load_extra_states(self) -> None:

@@ -21,8 +21,10 @@ def unknown_origin(folder: Path) -> str | None:
         return None
     try:
         header = read_model_file(models[0])
-    except CheckpointError as error:  # of pipelines or experts, or written by a script
+    except CheckpointError as error:  # of a layout that is not understood, or written by a script
         return f"this checkpoint ({error})"
+    if header["module"] is None:
+        return "this checkpoint (the stock converter has left out a pipeline's layers, and all groups but one stage's)"
     if _is_shuffled(header, index):
         cause = "the stock converter has mixed up its weights, as it does under round_robin_gradients"
         return f"this checkpoint ({cause}; unless the layout is the one that saved, load the shards themselves)"

@@ -14,10 +14,12 @@ import torch.distributed as dist
 
 from harness.fixes import partitions
 from harness.fixes.universal.agreement import failing_together
+from harness.fixes.universal.placement import Placement
 from harness.formats.contents import Checkpoint
 from harness.formats.files import integrity, read_log
 from harness.formats.files.stored import CHUNK, Fetch, Stored, tensor_of
 from harness.formats.model_file import module_weights
+from harness.formats.stacked import unstacked
 
 _AT_A_TIME = 1 << 20  # elements
 _HUGE = 4 << 20  # bytes
@@ -34,8 +36,8 @@ def zeros(size: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 class OwnPart:
-    def __init__(self, engine: Any, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.tp_rank = checkpoint, partitions.tp_rank(engine)
+    def __init__(self, engine: Any, checkpoint: Checkpoint, placement: Placement) -> None:
+        self.checkpoint, self.placement, self.tp_rank = checkpoint, placement, partitions.tp_rank(engine)
         self.log = read_log.ReadLog()
         self.files_to_check = checkpoint.files[dist.get_rank() :: dist.get_world_size()]
         if checkpoint.kind == "universal":  # its files are mapped, and so leave nothing in the log
@@ -43,8 +45,10 @@ class OwnPart:
                 integrity.verify(file)
 
     def fetcher(self, parameter: Any, name: str, state: str) -> Fetch:
-        """Of this TP rank's shard of the state."""
+        """Of this TP or EP rank's part of the state."""
         whole = self.checkpoint.fetcher((name, state), self.log.read)
+        if first := self.placement.start_of(parameter):
+            return lambda start, stop: whole(first + start, first + stop)
         shard_map = partitions.shard_map(name, parameter)
         return functools.partial(shard_map.split_part, whole, self.tp_rank, state) if shard_map else whole
 
@@ -67,8 +71,19 @@ class OwnPart:
 
     def _unused_in(self, file: Path) -> Callable[[int, int], bool]:
         """Working weights are made from their masters, and a shard's large states are read only through the log."""
-        model = dict(self.checkpoint.models.values()).get(file)
-        if model is None:
+        if file not in self._weights_starts:
             return lambda start, stop: stop - start > CHUNK
-        starts = sorted(weight.start for weight in module_weights(model).values() if isinstance(weight, Stored))
+        starts = sorted(self._weights_starts[file])
         return lambda start, stop: bisect.bisect_left(starts, start) < bisect.bisect_left(starts, stop)
+
+    @functools.cached_property
+    def _weights_starts(self) -> dict[Path, list[int]]:
+        """By each file that has a part of the module."""
+        checkpoint = self.checkpoint
+        models = [own for own in checkpoint.models.values() if own[0] in self.files_to_check]
+        starts: dict[Path, list[int]] = {file: [] for file in (*dict(models), *checkpoint.module_files)}
+        for model in (checkpoint.header, *(content for _, content in models)):
+            for weight in (part for own in module_weights(model).values() for part in unstacked(own)):
+                if isinstance(weight, Stored) and weight.file in starts:
+                    starts[weight.file].append(weight.start)
+        return starts

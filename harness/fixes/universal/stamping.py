@@ -8,6 +8,7 @@ import torch
 
 from harness.fixes import partitions
 from harness.fixes.patching import Wrapper, overridden
+from harness.fixes.universal import placement
 from harness.formats.stamps import STAMP
 
 
@@ -15,15 +16,48 @@ def save_model_file(
     upstream: Wrapper, engine: Any, folder: str, tag: str, client_state: dict[str, Any] | None = None, **keywords: Any
 ) -> Any:
     """At ZeRO-0 the optimizer's state is saved by number. This adds the names."""
-    client_state = dict(client_state or {})
-    if not engine.zero_optimization():
-        names = {parameter: name for name, parameter in engine.module.named_parameters()}
-        groups: list[list[str | None]] = [[] for _ in engine.optimizer.param_groups]
-        for master in partitions.masters(engine.optimizer):
-            groups[master.group] += map(names.get, master.parameters)
-        frozen = [name for parameter, name in names.items() if not parameter.requires_grad]
-        client_state[STAMP] = {"groups": groups, "frozen": frozen}
-    return upstream(engine, folder, tag, client_state=client_state, **keywords)
+    stamp = {} if engine.zero_optimization() else _names(engine)
+    if engine.pipeline_parallelism:
+        ties = placement.tied_layers(engine)
+        stamp |= {"layers": saved_layers(engine), "tied_layers": ties, "frozen": _frozen(engine)}
+    stamps = {STAMP: stamp} if stamp else {}
+    return upstream(engine, folder, tag, client_state=dict(client_state or {}) | stamps, **keywords)
+
+
+def _names(engine: Any) -> dict[str, Any]:
+    names = {parameter: name for name, parameter in engine.module.named_parameters()}
+    groups: list[list[str | None]] = [[] for _ in engine.optimizer.param_groups]
+    for master in partitions.masters(engine.optimizer):
+        groups[master.group] += map(names.get, master.parameters)
+    return {"groups": groups, "frozen": _frozen(engine)}
+
+
+def _frozen(engine: Any) -> list[str]:
+    return [name for name, parameter in engine.module.named_parameters() if not parameter.requires_grad]
+
+
+def saved_layers(engine: Any) -> list[int]:
+    """Those of this stage's layers that get a file."""
+    functions = enumerate(engine.module.forward_funcs, engine.module._local_start)
+    return [number for number, function in functions if hasattr(function, "state_dict")]
+
+
+def save_with_experts(
+    upstream: Wrapper, engine: Any, folder: str, tag: str, client_state: dict[str, Any] | None = None, **keywords: Any
+) -> Any:
+    """At ZeRO-0 each EP rank saves its optimizer in a file of its own, which says nothing of the rank or the step."""
+    if engine.zero_optimization():
+        return upstream(engine, folder, tag, client_state=client_state or {}, **keywords)
+    stamp, rank = _names(engine) | {"ep": placement.ep_degree(engine)}, placement.ep_rank(engine)
+    own_file, save = engine._get_optimizer_ckpt_name(folder, tag, rank), engine.checkpoint_engine.save
+
+    def stamped(state_dict: Any, path: str) -> Any:
+        if path == own_file:
+            state_dict = state_dict | {STAMP: stamp | {"ep_rank": rank, "global_steps": engine.global_steps}}
+        return save(state_dict, path)
+
+    with overridden(engine.checkpoint_engine, save=stamped):
+        return upstream(engine, folder, tag, client_state=dict(client_state or {}) | {STAMP: stamp}, **keywords)
 
 
 def save_shard(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -22,8 +22,8 @@ _ADAFACTORS = {"beta2_decay": "variance", "relative_step": "exp_avg_sq"}
 
 
 def steps_whole_parameters(engine: Any) -> bool:
-    is_flat = engine.zero_optimization() or hasattr(engine.optimizer, "fp32_groups_flat")
-    return not is_flat and engine.mp_world_size == 1
+    is_flat = partitions.is_partitioned(engine) or hasattr(engine.optimizer, "fp32_groups_flat")
+    return not is_flat and engine.autotp_size() <= 1
 
 
 def obstacle(engine: Any, checkpoint: Checkpoint) -> str | None:
@@ -35,7 +35,9 @@ def obstacle(engine: Any, checkpoint: Checkpoint) -> str | None:
     owner, key = next(iter(checkpoint.other_states), None) or _square_preconditioner(checkpoint) or (None, None)
     if key is None:
         return None
-    layout = f"ZeRO-{engine.zero_optimization_stage()}" if engine.mp_world_size == 1 else "TP"
+    layout = f"ZeRO-{engine.zero_optimization_stage()}" if engine.autotp_size() <= 1 else "TP"
+    if engine.pipeline_parallelism and not engine.zero_optimization():
+        layout = "a pipeline in half precision"
     return (
         f"{checkpoint.folder}: state {key!r} of {owner} belongs to the whole parameter, and {layout} hands the "
         "optimizer only parts of it. Such a state can go on at ZeRO-0 without TP"
@@ -45,7 +47,7 @@ def obstacle(engine: Any, checkpoint: Checkpoint) -> str | None:
 def _unfactored(checkpoint: Checkpoint) -> str | None:
     """A partition is a vector, so Adafactor keeps all of its second moment. For a matrix it would look for factors."""
     states = checkpoint.state_names()
-    for options, members in zip(checkpoint.groups, checkpoint.members, strict=True) if checkpoint.zero else ():
+    for options, members in zip(checkpoint.groups, checkpoint.members, strict=True) if checkpoint.is_flat else ():
         key = next((key for option, key in _ADAFACTORS.items() if option in options), None)
         for name in members:
             if len(checkpoint.shapes.get(name, ())) > 1 and key in states[name]:
@@ -58,7 +60,7 @@ def _unfactored(checkpoint: Checkpoint) -> str | None:
 
 def _square_preconditioner(checkpoint: Checkpoint) -> tuple[str, str] | None:
     """One of a square matrix has that matrix's shape. But it is symmetric, which no state of each element is."""
-    if checkpoint.zero or checkpoint.tp > 1:
+    if checkpoint.is_flat or checkpoint.tp > 1:
         return None
     holders: dict[str, list[str]] = {}
     for name, key in checkpoint.entries:

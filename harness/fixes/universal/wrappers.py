@@ -12,6 +12,7 @@ from harness.fixes.patching import Wrapper, warn
 from harness.fixes.universal import loading, stamping
 from harness.fixes.universal.agreement import first_ranks_answer
 from harness.fixes.universal.origin import unknown_origin
+from harness.fixes.universal.placement import unknown_to_loader
 from harness.fixes.universal.pointers import saved_step, tag_in
 from harness.formats.stamps import STAMP
 
@@ -21,7 +22,7 @@ _IS_LOADED = "_roundtrip_has_loaded_partitions"
 def _is_ours_to_load(engine: Any, folder: Path) -> bool:
     if not engine.load_universal_checkpoint():
         return False
-    unknown = "an engine without an optimizer" if engine.basic_optimizer is None else coverage.unknown_layout(engine)
+    unknown = "an engine without an optimizer" if engine.basic_optimizer is None else unknown_to_loader(engine)
     unknown = unknown or first_ranks_answer(lambda: unknown_origin(folder))
     return coverage.covers("universal", unknown, "DeepSpeed's own loader is used")
 
@@ -29,7 +30,7 @@ def _is_ours_to_load(engine: Any, folder: Path) -> bool:
 def _is_ours_to_stamp(engine: Any) -> bool:
     if engine.basic_optimizer is None:
         return False
-    return coverage.covers("universal", coverage.unknown_layout(engine), "DeepSpeed's own saver and loader are used")
+    return coverage.covers("universal", unknown_to_loader(engine), "DeepSpeed's own saver and loader are used")
 
 
 def load_model_file(upstream: Wrapper, engine: Any, load_dir: str, tag: str, **keywords: Any) -> Any:
@@ -65,9 +66,15 @@ def find_model_files(upstream: Wrapper, engine: Any, folder: str, tag: str) -> l
 
 
 def save_model_file(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:
-    if engine.zero_optimization() or not _is_ours_to_stamp(engine):
+    if (engine.zero_optimization() and not engine.pipeline_parallelism) or not _is_ours_to_stamp(engine):
         return upstream(engine, *arguments, **keywords)
     return stamping.save_model_file(upstream, engine, *arguments, **keywords)
+
+
+def save_with_experts(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:
+    if engine.zero_optimization() or not _is_ours_to_stamp(engine):
+        return upstream(engine, *arguments, **keywords)
+    return stamping.save_with_experts(upstream, engine, *arguments, **keywords)
 
 
 def save_shard(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -23,6 +23,7 @@ _MODEL_RECORDS = (
     *("buffer_names", "param_shapes", "frozen_param_shapes", "shared_params", "dp_world_size", "mp_world_size"),
     *("checkpoint_parallel_dimensions", "universal_checkpoint_info", "ds_version", STAMP, UNSCALED_MOMENTUM),
 )
+_EXPERT_RECORDS = ("num_experts", "ds_autoep_layers", "autoep_layers")
 _COMPARED_ELSEWHERE = ("module", "optimizer", "frozen_param_fragments", "lr_scheduler", "ds_config", *COUNTERS)
 _EMPTY_UNLESS_USED = ("data_sampler", "random_ltd", "sparse_tensor_module_names")
 _MASTERS = ("single_partition_of_fp32_groups", "fp32_flat_groups", "fp32_groups", "fp32_groups_flat")
@@ -70,13 +71,17 @@ def _are_alike(first: Side, second: Side, rank: tuple[int, int]) -> bool:
 def _own_state(side: Side, model: dict[str, Any]) -> dict[str, dict[str, Any]]:
     client = {key: value for key, value in model.items() if key not in (*_MODEL_RECORDS, *_COMPARED_ELSEWHERE)}
     client = {key: value for key, value in client.items() if key not in _EMPTY_UNLESS_USED or value}
+    if side.checkpoint.ep:
+        client = {key: value for key, value in client.items() if key not in _EXPERT_RECORDS}
     extra, buffers, names = {}, {}, buffer_names(model)
     for name, value in model["module"].items():
         if not isinstance(value, AnyTensor) or name.endswith("_extra_state"):
             extra[name] = value
         elif name in names or (side.checkpoint.zero == 3 and name not in side.checkpoint.shapes and value.numel()):
             buffers[name] = value
-    return {"client": client, "extra": extra, "buffers": buffers, "scheduler": model.get("lr_scheduler") or {}}
+    # The stages' schedulers have been found to agree, and their groups may be numbered in any way.
+    scheduler = {} if side.checkpoint.pp else model.get("lr_scheduler") or {}
+    return {"client": client, "extra": extra, "buffers": buffers, "scheduler": scheduler}
 
 
 def compare_records(expected: Side, actual: Side) -> Comparison:
@@ -124,7 +129,7 @@ def _record_differences(name: str, first: dict[str, Any], second: dict[str, Any]
 
 
 def _model_records(model: dict[str, Any], left_out: set[str]) -> dict[str, Any]:
-    records = {key: model[key] for key in (*_MODEL_RECORDS, *_EMPTY_UNLESS_USED) if key in model}
+    records = {key: model[key] for key in (*_MODEL_RECORDS, *_EXPERT_RECORDS, *_EMPTY_UNLESS_USED) if key in model}
     shapes, fragments = (model.get(key) or {} for key in ("frozen_param_shapes", "frozen_param_fragments"))
     records["frozen_param_shapes"] = {name: shape for name, shape in shapes.items() if name not in left_out}
     records["frozen_param_fragments"] = {name: own.numel() for name, own in fragments.items() if name not in left_out}
@@ -135,7 +140,9 @@ def _model_records(model: dict[str, Any], left_out: set[str]) -> dict[str, Any]:
 
 def _optimizer_records(side: Side) -> dict[tuple[int, int], tuple[str, dict[str, Any]]]:
     checkpoint = side.checkpoint
-    if checkpoint.zero == 0:
+    if checkpoint.zero == 0 and not checkpoint.shards:
+        if checkpoint.is_flat or checkpoint.ep:  # a conversion, whose model files have one rank's part
+            return {}
         return {rank: (file.name, _rest_of(model["optimizer"])) for rank, (file, model) in side.models.items()}
     if side.is_stock:
         return {(0, 0): ("zero/optimizer_state.pt", _rest_of(checkpoint.index))}

@@ -14,12 +14,15 @@ from harness.formats.files.stored import joined, loaded, unreadable
 from harness.formats.folders import locate, model_file_name
 from harness.formats.model_file import module_weights, read_model_file
 from harness.formats.reading import open_checkpoint
-from harness.formats.stamps import is_our_index
+from harness.formats.stamps import STAMP, is_our_index
 from harness.formats.universal.layout import GLOBAL_FILE, state_file
 from harness.scenario.settings import setting
 from harness.state.names import FROZEN, Key
 
-_LAYOUT_SETTINGS = ("zero_optimization", "tensor_parallel", "data_types", "fp16.enabled", "bf16.enabled")
+_LAYOUT_SETTINGS = (
+    *("zero_optimization", "tensor_parallel", "data_types", "fp16.enabled", "bf16.enabled"),
+    "use_data_before_expert_parallelism",
+)
 
 
 class Side:
@@ -67,8 +70,8 @@ class Side:
         if self.is_native:
             files = checkpoint.files
         else:
-            files += [self.folder / GLOBAL_FILE]
-            files += [self.folder / state_file(key) for key in checkpoint.stretches]
+            files += [self.folder / GLOBAL_FILE, *checkpoint.module_files]
+            files += [self.folder / state_file(key, self.is_stock) for key in checkpoint.stretches]
             files += [twin for file, twin in self.second_names.items() if not (twin.exists() and twin.samefile(file))]
         return [functools.partial(integrity.verify, file) for file in files]
 
@@ -89,14 +92,18 @@ class Side:
 
     @property
     def ranks(self) -> tuple[int, int]:
-        return self.checkpoint.tp, self.checkpoint.dp
+        return len(self.checkpoint.model_files), self.checkpoint.dp
 
     @functools.cached_property
     def layout(self) -> tuple[Any, ...]:
         """All that decides where an element lies, and which records DeepSpeed keeps of that."""
-        header = self.checkpoint.header
+        checkpoint, header = self.checkpoint, self.checkpoint.header
         settings = [setting(header, f"ds_config.{name}") for name in _LAYOUT_SETTINGS]
-        return self.checkpoint.zero, self.ranks, header.get("ds_version"), self.checkpoint.members, repr(settings)
+        parts = [checkpoint.ep, checkpoint.pp]
+        if checkpoint.pp:  # how the stages share the layers
+            stages = [model for _, model in self.models.values()]
+            parts += [setting(model, "param_shapes") or setting(model, f"{STAMP}.layers") for model in stages]
+        return checkpoint.zero, self.ranks, header.get("ds_version"), checkpoint.members, repr(settings), parts
 
 
 def files_under(folder: Path) -> list[str]:

@@ -16,7 +16,14 @@ from harness.formats.files import integrity, pickles
 from harness.formats.files.stored import AnyTensor
 from harness.formats.folders import is_of_a_part, model_file_name
 from harness.formats.stamps import STAMP, is_our_index
-from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS, MODULE_FILES, STOCK_STATES, folder_name, state_file
+from harness.formats.universal.layout import (
+    GLOBAL_FILE,
+    MODEL_CRCS,
+    MODULE_FILES,
+    STOCK_STATES,
+    folder_name,
+    state_file,
+)
 
 _STOCK_FRAGMENT = re.compile(rf"tmp/([^/]+)/\d+/(?:{'|'.join(STOCK_STATES)})\.\d{{2,}}")
 _STOCK_FRAGMENT_FOLDER = re.compile(r"tmp(?:/([^/]+)(?:/\d+)?)?")

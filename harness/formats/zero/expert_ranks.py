@@ -73,7 +73,9 @@ class _Names:
             return name
         global_name = expert.numbered(self.firsts.get(expert.layer, 0) + expert.number)
         if global_name not in self.own:
-            raise CheckpointError(f"{self.file}: the optimizer has {name}, and the files of its EP rank's experts do not")
+            raise CheckpointError(
+                f"{self.file}: the optimizer has {name}, and the files of its EP rank's experts do not"
+            )
         return global_name
 
 
@@ -119,7 +121,11 @@ def _read_zero3(checkpoint: Checkpoint, models: Shards, shards: Shards) -> list[
         for position, dp_rank in enumerate(holders):
             (file, shard), model = shards[dp_rank], models[dp_rank][1]
             recorded = {own["sub_group"]: own for own in shard.get("ds_zero_partition_groups", ())}
-            places = {(own["partition_rank"], own["partition_count"]) for index, own in recorded.items() if index in of_experts}
+            places = {
+                (own["partition_rank"], own["partition_count"])
+                for index, own in recorded.items()
+                if index in of_experts
+            }
             ep_ranks = {layer["ep_rank"] for layer in expert_names.autoep_layers(model)}
             if places != {(position, len(holders))} or ep_ranks != {rank}:
                 raise unknown_layout(file, "experts that ZeRO-3 has partitioned over other ranks than usual")

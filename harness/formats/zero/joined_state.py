@@ -83,7 +83,5 @@ class JoinedState(TpRankState):
 
     def _copies(self, key: Key) -> list[TpRankState]:
         """At ZeRO-0 in fp32 the master weights of all the parts are the module's, which is saved once."""
-        by_place = {
-            (own.spans[key][0].file, place_of(own.spans[key][0].values)): own for own in self.holders[key[0]]
-        }
+        by_place = {(own.spans[key][0].file, place_of(own.spans[key][0].values)): own for own in self.holders[key[0]]}
         return list(by_place.values())
