@@ -25,6 +25,7 @@ from harness.results import Comparison, Difference
 from harness.scenario.settings import setting
 from harness.state import names
 from harness.state.compare import compare_snapshots, compare_values, key_differences
+from harness.state.groups import numbered_like
 from harness.state.names import FROZEN, Key
 from harness.state.snapshot import Snapshot
 from harness.state.values import leaves
@@ -33,7 +34,7 @@ from harness.state.values import leaves
 def compare_state(expected: Side, actual: Side, pool: Executor) -> Comparison:
     if expected.checkpoint.is_unnamed != actual.checkpoint.is_unnamed:
         raise CheckpointError((expected if expected.checkpoint.is_unnamed else actual).checkpoint.immovable)
-    comparison = compare_snapshots(*(Snapshot(side.checkpoint.small_values()) for side in (expected, actual)))
+    comparison = compare_snapshots(*_small_values(expected.checkpoint, actual.checkpoint))
     comparison.add(_foreign_options(expected, actual, comparison))
     comparison.add(_settings(expected.checkpoint, actual.checkpoint))
     excused: set[Key] = set()
@@ -53,6 +54,18 @@ def compare_state(expected: Side, actual: Side, pool: Executor) -> Comparison:
         else:
             comparison.add(compare_entry(key, expected.read, actual.read))
     return comparison
+
+
+def _small_values(*checkpoints: Checkpoint) -> tuple[Snapshot, Snapshot]:
+    """With experts or a pipeline, the number and the order of the groups depend on the layout."""
+    first, second = (Snapshot(checkpoint.small_values()) for checkpoint in checkpoints)
+    if not any(checkpoint.ep or checkpoint.pp for checkpoint in checkpoints):
+        return first, second
+    if checkpoints[0].members == checkpoints[1].members:
+        return first, second
+    for own in (first, second):
+        own.values = {key: value for key, value in own.values.items() if not names.is_group(key[0]) or key[1] != "moe"}
+    return numbered_like(first, first), numbered_like(second, first)
 
 
 def compare_entry(key: Key, expected: Callable[[Key], Any], actual: Callable[[Key], Any]) -> Comparison:

@@ -73,9 +73,7 @@ class _Names:
             return name
         global_name = expert.numbered(self.firsts.get(expert.layer, 0) + expert.number)
         if global_name not in self.own:
-            raise CheckpointError(
-                f"{self.file}: the optimizer has {name}, and the files of its EP rank's experts do not"
-            )
+            raise CheckpointError(f"{self.file}: the optimizer has {name}, which is in no expert's file")
         return global_name
 
 
