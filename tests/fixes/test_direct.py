@@ -320,8 +320,8 @@ def test_an_engine_that_is_not_known_is_left_to_upstream(session, saved):
     assert "fix direct: it does not cover the class" in warning
 
 
-def test_a_checkpoint_of_experts_is_refused_by_name(session, saved, tmp_path):
+def test_a_checkpoint_of_experts_with_tp_is_refused_by_name(session, saved, tmp_path):
     folder = shutil.copytree(saved[0], tmp_path / "copy")
-    (folder / "global_step3" / "expp_rank_0_mp_rank_00_optim_states.pt").touch()
+    (folder / "global_step3" / "expp_rank_0_mp_rank_01_optim_states.pt").touch()
     for refusal in on_ranks(session, refusals, folder):
-        assert "this is an expert-parallel checkpoint" in refusal
+        assert "this is a checkpoint of experts together with TP" in refusal

@@ -16,15 +16,6 @@ def optimizer_state(content, group=0):
     return content["optimizer_state_dict"]["base_optimizer_state"]["state"][group]
 
 
-@pytest.mark.parametrize(("run", "kind"), [("pipeline", "pipeline-parallel"), ("experts", "expert-parallel")])
-@pytest.mark.parametrize("has_layer_files", [True, False])
-def test_other_parallelism_is_sent_to_the_stock_converter(run, kind, has_layer_files, tmp_path):
-    source = copy_of(run, tmp_path, 0)
-    for file in [] if has_layer_files else source.glob("layer_*"):
-        file.unlink()
-    assert re.search(f"{kind}.*deepspeed.checkpoint.ds_to_universal", refusal(source))
-
-
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [

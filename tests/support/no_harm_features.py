@@ -18,7 +18,6 @@ _SPLITS = [
     {"patterns": [r"down\.weight"], "partition_type": "row"},
 ]
 TP = {"tensor_parallel": {"autotp_size": 2, "partition_config": {"use_default_specs": False, "layer_specs": _SPLITS}}}
-LEFT_BY_LOADER = ("universal",)
 
 
 def own(kind, model, **options):
@@ -146,12 +145,12 @@ def _models():
     for stage in range(4):
         yield f"zero{stage}-tp", Feature(stage, TP)
     for stage in (0, 1):
-        yield f"zero{stage}-pipeline", Feature(stage, model="pipeline", left_by=LEFT_BY_LOADER)
-    yield "zero1-pipeline-fp32-sums", Feature(1, BF16 | FP32_SUMS, model="pipeline", left_by=LEFT_BY_LOADER)
-    yield "zero0-pipeline-fp16", Feature(0, FP16, {}, "pipeline", changed_by="zero0-loss-scale", left_by=LEFT_BY_LOADER)
-    yield "zero0-experts", Feature(0, model="experts")  # no converter takes it, so no fix is ever asked
+        yield f"zero{stage}-pipeline", Feature(stage, model="pipeline")
+    yield "zero1-pipeline-fp32-sums", Feature(1, BF16 | FP32_SUMS, model="pipeline")
+    yield "zero0-pipeline-fp16", Feature(0, FP16, {}, "pipeline", changed_by="zero0-loss-scale")
+    yield "zero0-experts", Feature(0, model="experts")
     for stage in (1, 2):
-        yield f"zero{stage}-experts", Feature(stage, model="experts", left_by=LEFT_BY_LOADER)
+        yield f"zero{stage}-experts", Feature(stage, model="experts")
 
 
 _SCHEDULES = {
@@ -196,7 +195,7 @@ def _optimizers():
         yield f"zero{stage}-muon-offload", Feature(stage, UNCLIPPED_MUON, OFFLOAD)
     yield "zero1-muon-fp32-sums", Feature(1, BF16 | FP32_SUMS | {"optimizer": MUON})
     yield "zero2-muon-tp", Feature(2, TP | UNCLIPPED_MUON, changed_by="muon-tp")
-    left_by = ("muon-clip", "universal")
+    left_by = ("muon-clip",)
     yield "zero1-muon-pipeline", Feature(1, {"optimizer": MUON}, model="pipeline", left_by=left_by)
     yield "zero2-muon-experts", Feature(2, {"optimizer": MUON}, model="experts", left_by=left_by)
     autocast = {"optimizer": MUON, "torch_autocast": {"enabled": True, "dtype": "float16"}}
