@@ -4,7 +4,7 @@ The public surface is what this module, `harness.fixes` and `harness.strategies`
 Importing it does not import torch.
 """
 
-from harness.api import assert_same_state, convert, diff, run, snapshot, verify
+from harness.api import assert_same_state, convert, diff, open_checkpoint, run, snapshot, verify
 from harness.errors import CheckpointError, HarnessError, InputError, RoundtripError, ScenarioError, StateMismatch
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "assert_same_state",
     "convert",
     "diff",
+    "open_checkpoint",
     "run",
     "snapshot",
     "verify",

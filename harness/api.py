@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import InputError, StateMismatch
 
 if TYPE_CHECKING:
+    import torch
+
+    from harness.formats.mapping import CheckpointStates
     from harness.results import Comparison, Report
     from harness.runner.suite import Source
     from harness.state.snapshot import Snapshot
@@ -74,20 +77,49 @@ def convert(
     src: str | os.PathLike[str],
     dst: str | os.PathLike[str],
     *,
+    to: str = "universal",
+    keys: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    with_optimizer: bool = False,
+    max_shard_size: int | str | None = None,
     workers: int | None = None,
     strict: bool = True,
 ) -> Path:
-    """Converts a DeepSpeed checkpoint to a universal one, and points `latest_universal` beside it at the result.
+    """Converts a checkpoint of any format to "universal", "dcp" or "safetensors". It warns of what does not cross.
+
+    `latest_universal` beside a universal one then names it. `keys` is for DCP, and the next three for safetensors, as
+    the flags of `roundtrip convert` are.
 
     Call it from one process. `strict=False` accepts a model file whose weights or step differ from the shards'.
     """
     from harness.formats import conversion
 
-    return conversion.convert(src, dst, workers=workers, strict=strict)
+    return conversion.convert(
+        src,
+        dst,
+        to=to,
+        keys=keys,
+        dtype=dtype,
+        with_optimizer=with_optimizer,
+        max_shard_size=max_shard_size,
+        workers=workers,
+        strict=strict,
+    )
+
+
+def open_checkpoint(path: str | os.PathLike[str], *, strict: bool = True) -> CheckpointStates:
+    """A read-only mapping from (parameter, state) to a whole tensor, which is read when it is asked for.
+
+    It takes a checkpoint of any format. The state of a trained weight is "fp32", whatever its type, and that of the
+    other tensors of the model "frozen" or "buffer". It also has `format`, `groups`, `scheduler` and `step`.
+    """
+    from harness.formats.mapping import CheckpointStates
+
+    return CheckpointStates(path, strict)
 
 
 def diff(a: str | os.PathLike[str], b: str | os.PathLike[str], *, within: float | None = None) -> Comparison:
-    """Compares two checkpoints bit for bit, native or universal, of any layouts. Look at the result's `passed`.
+    """Compares two checkpoints bit for bit, of any formats and layouts. Look at the result's `passed`.
 
     `within` allows each tensor that relative error, and the result's `largest` is then the worst.
     """

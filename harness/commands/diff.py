@@ -25,8 +25,9 @@ _LONGEST_LIST = 200
 def command(a: Path, b: Path, within: float | None, strict: bool, json_file: Path | None) -> int:
     """Compare two checkpoints, bit for bit or within a relative error.
 
-    Each may be native or universal, of any layout. A is taken as what is expected, so "missing" means missing from B.
-    Trainer's and Accelerate's files beside them are compared too. What is not compared is listed under the verdict.
+    Each may be DeepSpeed's own, universal, DCP or safetensors, of any layout. A is taken as what is expected, so
+    "missing" means missing from B. Trainer's and Accelerate's files beside them are compared too. What is not compared
+    is listed under the verdict.
 
     A tensor's relative error is the norm of B - A over the norm of A. Counters, settings, missing states and NaNs are
     never within it.

@@ -33,11 +33,7 @@ def command(folder: Path, everything: bool, strict: bool, json_file: Path | None
 
 def _lines(summary: dict[str, Any], shown: int | None) -> Iterator[str]:
     yield summary["folder"]
-    parts = "".join(f" {axis.upper()}{summary[axis]}" for axis in ("ep", "pp") if summary[axis])
-    yield (
-        f"{summary['kind']} checkpoint, saved at ZeRO-{summary['zero']} DP{summary['dp']} TP{summary['tp']}{parts} "
-        f"in {summary['precision']} by DeepSpeed {summary['deepspeed']}; {decimal(summary['bytes'])}"
-    )
+    yield f"{summary['kind']} checkpoint, {_origin(summary)}; {decimal(summary['bytes'])}"
     for section in ("counters", "scheduler", "loss_scaler"):
         if summary[section]:
             yield f"{section.replace('_', ' ')}: {_pairs(summary[section])}"
@@ -47,8 +43,11 @@ def _lines(summary: dict[str, Any], shown: int | None) -> Iterator[str]:
         yield f"  options: {_pairs(group['options'])}"
         yield f"  states: {', '.join(states)}"
         yield from _parameters(group["parameters"], shown)
+    if summary.get("weights"):
+        yield "\nweights:"
+        yield from _parameters(summary["weights"], shown)
     if summary["frozen"]:
-        yield "\nfrozen:"
+        yield "\nfrozen:" if summary["zero"] is not None else "\nnot trained (frozen, a buffer or a tied weight):"
         yield from _parameters(summary["frozen"], shown)
     if summary["buffers"]:
         yield "\nbuffers:"
@@ -57,10 +56,25 @@ def _lines(summary: dict[str, Any], shown: int | None) -> Iterator[str]:
         yield "\nstates that are no one parameter's:"
         owners = [{"name": owner["name"], "shape": ", ".join(owner["states"])} for owner in summary["other_states"]]
         yield from _parameters(owners, shown)
+    if summary.get("other_items"):
+        yield "\nother items:"
+        yield from _parameters([{"name": name, "shape": ""} for name in summary["other_items"]], shown)
     if summary["immovable"]:
         yield f"\nit cannot change layout: {summary['immovable']}"
     elif summary["whole_states"]:
         yield f"\nit can go on only at ZeRO-0 without TP, because of {', '.join(summary['whole_states'])}"
+
+
+def _origin(summary: dict[str, Any]) -> str:
+    if "converted_from" in summary:
+        return f"converted from {summary['converted_from']}"
+    if "keys" in summary:
+        return f"in {summary['precision']}" + (f", with the keys {summary['keys']}" if summary["keys"] else "")
+    parts = "".join(f" {axis.upper()}{summary[axis]}" for axis in ("ep", "pp") if summary[axis])
+    return (
+        f"saved at ZeRO-{summary['zero']} DP{summary['dp']} TP{summary['tp']}{parts} in {summary['precision']} by "
+        f"DeepSpeed {summary['deepspeed']}"
+    )
 
 
 def _parameters(parameters: list[dict[str, Any]], shown: int | None) -> Iterator[str]:

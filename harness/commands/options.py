@@ -37,5 +37,6 @@ strict = click.option(
     "strict",
     flag_value=False,
     default=True,
-    help="Accept a model file whose weights or step count differ from the shards'.",
+    help="Accept a model file whose weights or step count differ from the shards', and an earlier save's "
+    "files in a DCP folder.",
 )

@@ -7,12 +7,14 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 from harness.errors import CheckpointError
 from harness.formats.diffing import copies, other_files, rank_files
+from harness.formats.diffing.across_engines import AnySide, compare_across
 from harness.formats.diffing.closeness import Diff, check_within
 from harness.formats.diffing.side import Side
 from harness.formats.diffing.training_state import compare_state
 from harness.formats.files.changes import Watch
 from harness.formats.files.stored import unreadable
 from harness.formats.reading import MALFORMED, default_workers
+from harness.formats.stamps import converted_from
 
 
 def diff(
@@ -23,7 +25,7 @@ def diff(
     watch, pool = Watch(), ThreadPoolExecutor(default_workers())
     try:
         with watch.explaining():
-            comparison = _compare(Side(first, strict, watch), Side(second, strict, watch), pool, within)
+            comparison = _compare_any(AnySide(first, strict, watch), AnySide(second, strict, watch), pool, within)
     except OSError as error:
         raise unreadable(error.filename or os.fspath(first), error) from None
     except MALFORMED as error:
@@ -34,6 +36,16 @@ def diff(
         pool.shutdown(cancel_futures=True)
     watch.check()
     comparison.not_compared = list(dict.fromkeys(comparison.not_compared))
+    return comparison
+
+
+def _compare_any(expected: AnySide, actual: AnySide, pool: Executor, within: float | None) -> Diff:
+    origins = {converted_from(side.checkpoint.header) for side in (expected, actual)}
+    if expected.deepspeed and actual.deepspeed and len(origins) == 1:
+        return _compare(expected.deepspeed, actual.deepspeed, pool, within)
+    comparison = Diff()
+    comparison.add(compare_across(expected, actual, pool))
+    comparison.allow(within)
     return comparison
 
 

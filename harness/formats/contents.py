@@ -13,6 +13,7 @@ import torch
 from harness.deepspeed_names import COUNTERS, SCALER_FIELDS
 from harness.formats.files.stand_ins import as_saved
 from harness.formats.files.stored import AnyTensor, Fetch, Read, fetcher_of
+from harness.formats.stamps import converted_from
 from harness.state import names
 from harness.state.large import lazily
 from harness.state.names import Key
@@ -32,7 +33,7 @@ class Scalar(NamedTuple):
 @dataclass
 class Checkpoint:
     folder: Path
-    kind: str  # "native" or "universal"
+    kind: str  # "native", "universal", "dcp" or "safetensors"
     zero: int  # with dp and tp, the layout that saved it
     dp: int
     tp: int
@@ -85,13 +86,18 @@ class Checkpoint:
 
     def small_values(self) -> dict[Key, Any]:
         """The state that is not in `entries`, keyed as in a snapshot."""
-        values: dict[Key, Any] = {(names.ENGINE, name): self.header[name] for name in COUNTERS}
+        values: dict[Key, Any] = {(names.ENGINE, name): self.header[name] for name in COUNTERS if name in self.header}
         values |= scheduler_fields(as_saved(self.header.get("lr_scheduler")))
         scaler = vars(self.loss_scaler) if self.loss_scaler else {"cur_scale": 1.0}
         values |= {(names.LOSS_SCALER, name): scaler[name] for name in SCALER_FIELDS if name in scaler}
         for index, (options, members) in enumerate(zip(self.groups, self.members, strict=True)):
             values |= group_options(index, as_saved(options)) | {(name, names.GROUP): index for name in members}
         return values
+
+    def description(self) -> dict[str, Any]:
+        """What `inspect` shows of one that DeepSpeed did not save, over what it would show."""
+        origin = converted_from(self.header)
+        return {"converted_from": origin, **dict.fromkeys(("zero", "dp", "tp", "precision"))} if origin else {}
 
     def state_names(self) -> dict[str, list[str]]:
         """The states in `entries`, by parameter or buffer."""

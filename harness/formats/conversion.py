@@ -11,9 +11,15 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from harness.errors import CheckpointError, HarnessError
+from harness.formats.contents import Checkpoint
+from harness.formats.dcp import to_universal
+from harness.formats.dcp.keying import parse_keying
 from harness.formats.files.changes import Watch
-from harness.formats.plan import Job
+from harness.formats.keyed import KeyedCheckpoint
+from harness.formats.plan import Job, Plan
 from harness.formats.reading import default_workers, open_checkpoint
+from harness.formats.safetensors import exporting as safetensors_exporting
+from harness.formats.targets import Target, target_of
 from harness.formats.universal import converting
 from harness.formats.universal.destination import check_destination, flush, staged
 
@@ -25,23 +31,30 @@ def convert(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     *,
+    to: str = "universal",
+    keys: str | None = None,
+    dtype: object = None,
+    with_optimizer: bool = False,
+    max_shard_size: int | str | None = None,
     workers: int | None = None,
     strict: bool = True,
     durable: bool = True,
     progress: Progress | None = None,
 ) -> Path:
     """`durable` waits for the disk before the output takes its name, so that a power cut cannot leave part of it."""
+    target = target_of(to, keys, dtype, with_optimizer, max_shard_size)
     output, watch = Path(destination), Watch()
     run = functools.partial(_run_all, workers=workers or default_workers(), progress=progress)
     with watch.explaining():
         checkpoint = open_checkpoint(source, strict=strict, watch=watch)
         try:
-            plan = converting.plan(checkpoint)
-            watch.add(plan.other_inputs)
-            check_destination(checkpoint.folder, checkpoint.files, output)
+            plan = _plan(checkpoint, target)
+            watch.add([*checkpoint.files, *plan.other_inputs])
+            for held in _inputs(checkpoint):
+                check_destination(held, [*checkpoint.files, *plan.other_inputs], output)
             with staged(output, durable, plan.claim, plan.ownership) as folder:
                 run("checking", plan.checks)
-                plan.write(folder, functools.partial(run, "writing"))
+                plan.write(folder, run)
                 watch.check()
                 if durable:
                     run("flushing", [(functools.partial(flush, path), 1) for path in (*folder.rglob("*"), folder)])
@@ -51,6 +64,23 @@ def convert(
     for note in plan.notes:
         warnings.warn(f"{output}: {note}", RuntimeWarning, stacklevel=2)
     return output
+
+
+def _plan(checkpoint: Checkpoint, target: Target) -> Plan:
+    if target.format == "dcp":
+        from harness.formats.dcp import exporting  # torch.distributed.checkpoint takes a second to import
+
+        return exporting.plan(checkpoint, None if target.keys is None else parse_keying(target.keys))
+    if target.format == "safetensors":
+        return safetensors_exporting.plan(checkpoint, target)
+    return to_universal.plan(checkpoint) if isinstance(checkpoint, KeyedCheckpoint) else converting.plan(checkpoint)
+
+
+def _inputs(checkpoint: Checkpoint) -> list[Path]:
+    """What the output must neither hold nor be in. DeepSpeed looks for its folder inside Trainer's or Accelerate's."""
+    if isinstance(checkpoint, KeyedCheckpoint) and checkpoint.state.beside:
+        return sorted({file if file.parent == checkpoint.folder else file.parent for file in checkpoint.files})
+    return checkpoint.files if checkpoint.kind == "safetensors" else [checkpoint.folder]
 
 
 def _run_all(stage: str, jobs: list[Job], workers: int, progress: Progress | None) -> None:

@@ -18,7 +18,7 @@ from harness.formats.stamps import STAMP
 from harness.scenario.settings import setting
 from harness.state.names import BUFFER
 
-_REQUIRED = ("module", "global_steps", "skipped_steps", "global_samples", "dp_world_size", "mp_world_size", "ds_config")
+_REQUIRED = ("module", "global_steps", "skipped_steps", "dp_world_size", "mp_world_size", "ds_config")
 _WRAPPED = "_checkpoint_wrapped_module"
 
 

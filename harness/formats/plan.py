@@ -12,7 +12,7 @@ from harness.formats.universal.destination import Ownership
 from harness.formats.universal.ownership import Claim
 
 Job = tuple[Callable[[], object], int]  # with a measure of its work
-RunJobs = Callable[[list[Job]], None]
+RunJobs = Callable[[str, list[Job]], None]  # under the name of a stage
 
 
 @dataclass

@@ -57,4 +57,4 @@ def summarise(path: str | os.PathLike[str], *, strict: bool = True) -> dict[str,
         "other_states": [{"name": owner, "states": own} for owner, own in ownerless.items()],
         "whole_states": list(dict.fromkeys(state for owner, state in checkpoint.other_states if owner in states)),
         "immovable": checkpoint.immovable,
-    }
+    } | checkpoint.description()

@@ -15,7 +15,7 @@ from harness.fixes import partitions
 from harness.fixes.partitions import Master
 from harness.fixes.patching import warn
 from harness.fixes.universal import frozen_weights, whole_states
-from harness.fixes.universal.model_file import persistent_buffers, unpickled
+from harness.fixes.universal.model_file import buffers_entry, persistent_buffers, unpickled
 from harness.fixes.universal.placement import Placement
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.expert_names import options_of
@@ -99,9 +99,12 @@ class Fit:
         """DeepSpeed is strict about frozen weights and buffers in its own checkpoints, and not in universal ones."""
         buffers, absent = persistent_buffers(self.engine), []
         for name, buffer in buffers.items():
-            if (self.placement.name_of(name), BUFFER) not in self.checkpoint.entries:
+            key = buffers_entry(self.checkpoint, self.placement.name_of(name))
+            if key is None:
                 absent.append(name)
-            elif (shape := saved_module[saved_name(name)].shape) != buffer.shape:
+                continue
+            shape = saved_module[saved_name(name)].shape if key[1] == BUFFER else self.checkpoint.shapes[key[0]]
+            if tuple(shape) != buffer.shape:
                 raise self._misfit(f"{name} has the shape {list(shape)} there, and {list(buffer.shape)} in the model")
         if not strict or self.checkpoint.kind != "native":
             if absent:

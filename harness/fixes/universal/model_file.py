@@ -15,7 +15,8 @@ from harness.fixes.universal.placement import Placement
 from harness.formats.contents import Checkpoint
 from harness.formats.group_lists import regrouped
 from harness.formats.model_file import saved_name
-from harness.state.names import BUFFER
+from harness.formats.stamps import converted_from
+from harness.state.names import BUFFER, FROZEN, MASTER, Key
 
 
 def unpickled(file: Path) -> Any:
@@ -27,6 +28,12 @@ def persistent_buffers(engine: Any) -> dict[str, torch.Tensor]:
     """One that two modules share is under its first name."""
     persistent = set(engine._get_buffer_names())
     return {name: buffer for name, buffer in engine.module.named_buffers() if name in persistent}
+
+
+def buffers_entry(checkpoint: Checkpoint, name: str) -> Key | None:
+    """DCP cannot tell a buffer from a weight, so in a conversion of one it is a weight."""
+    roles = (BUFFER, FROZEN, MASTER) if converted_from(checkpoint.header) else (BUFFER,)
+    return next(((name, role) for role in roles if (name, role) in checkpoint.entries), None)
 
 
 class ModelFile:
@@ -72,8 +79,8 @@ class ModelFile:
 
     def load_buffers(self) -> None:
         for name, buffer in persistent_buffers(self.engine).items():
-            if (self.placement.name_of(name), BUFFER) in self.checkpoint.entries:
-                buffer.copy_(self.module[saved_name(name)])
+            if key := buffers_entry(self.checkpoint, self.placement.name_of(name)):
+                buffer.copy_(self.module[saved_name(name)] if key[1] == BUFFER else self.checkpoint.read(key))
 
     def load_extra_states(self) -> None:
         for name, module in self.engine.module.named_modules():

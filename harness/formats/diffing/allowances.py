@@ -32,7 +32,7 @@ _AT_ANOTHER_LAYOUT = {
     "trainer_state.json": {r"train_batch_size|total_flos|log_history\.\d+\.(loss|grad_norm)": _LAYOUT},
     "training_args.bin": {
         "per_device_(train|eval)_batch_size|gradient_accumulation_steps|parallelism_config|_n_gpu": _LAYOUT,
-        "average_tokens_across_devices": _LAYOUT,
+        "average_tokens_across_devices|fsdp|fsdp_config|fsdp_plugin_args": _LAYOUT,
     },
 }
 

@@ -18,9 +18,9 @@ from harness.results import Comparison, Difference
 
 # Trainer's output folder has its other files too, and may hold a conversion without being a checkpoint.
 _OF_A_FRONT_END = ("scheduler.pt", "rng_state*.pth", "scheduler.bin", "random_states_*.pkl", "custom_checkpoint_*.pkl")
-_OF_A_RANK = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
+OF_A_RANK = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
 _LOG = re.compile(r".*\.(log|out|err)|(.*/)?events\.out\.tfevents\..*|wandb/.*")
-_GATHERED_WEIGHTS = re.compile(r"(pytorch_model|model)(-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?")
+GATHERED_WEIGHTS = re.compile(r"(pytorch_model|model)(-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?")
 
 
 def compare_inside(expected: Side, actual: Side, accounted: tuple[Collection[str], Collection[str]]) -> Comparison:
@@ -116,7 +116,7 @@ def _compare_files(expected: Side, actual: Side, folders: tuple[Path, Path], nam
     left_out: dict[str, list[str]] = {}
     for name in sorted(first | second):
         paths, in_both = [folder / name for folder in folders], name in first and name in second
-        if _OF_A_RANK.fullmatch(name) and expected.ranks != actual.ranks:
+        if OF_A_RANK.fullmatch(name) and expected.ranks != actual.ranks:
             left_out.setdefault("each is one rank's, and the ranks are not the same", []).append(name)
         elif not in_both and _was_not_gathered(name, *((actual, expected) if name in first else (expected, actual))):
             left_out.setdefault("ZeRO-3 saves it only when it is told to gather the weights", []).append(name)
@@ -128,16 +128,16 @@ def _compare_files(expected: Side, actual: Side, folders: tuple[Path, Path], nam
             kinds = ["a file" if path.is_file() else "no regular file" for path in paths]
             comparison.differences.append(Difference(name, "file", expected=kinds[0], actual=kinds[1]))
         elif not same_file_bytes(*paths):
-            comparison.add(_compare_contents(name, paths, expected.layout == actual.layout))
+            comparison.add(compare_contents(name, paths, expected.layout == actual.layout))
     comparison.not_compared += [f"{listed(files)}: {reason}" for reason, files in left_out.items()]
     return comparison
 
 
 def _was_not_gathered(name: str, lacking: Side, having: Side) -> bool:
-    return bool(_GATHERED_WEIGHTS.fullmatch(name)) and lacking.checkpoint.zero == 3 and lacking.layout != having.layout
+    return bool(GATHERED_WEIGHTS.fullmatch(name)) and lacking.checkpoint.zero == 3 and lacking.layout != having.layout
 
 
-def _compare_contents(name: str, paths: list[Path], one_layout: bool) -> Comparison:
+def compare_contents(name: str, paths: list[Path], one_layout: bool) -> Comparison:
     first, second = map(read_contents, paths)
     if first is None or second is None:
         sizes = [path.stat().st_size for path in paths]

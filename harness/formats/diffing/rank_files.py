@@ -68,11 +68,15 @@ def _are_alike(first: Side, second: Side, rank: tuple[int, int]) -> bool:
     return first.ranks == second.ranks or not any(rank) or (rank[1] == 0 and first.ranks[0] == second.ranks[0])
 
 
-def _own_state(side: Side, model: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def client_state(model: dict[str, Any], has_experts: bool = False) -> dict[str, Any]:
     client = {key: value for key, value in model.items() if key not in (*_MODEL_RECORDS, *_COMPARED_ELSEWHERE)}
-    client = {key: value for key, value in client.items() if key not in _EMPTY_UNLESS_USED or value}
-    if side.checkpoint.ep:
+    if has_experts:
         client = {key: value for key, value in client.items() if key not in _EXPERT_RECORDS}
+    return {key: value for key, value in client.items() if key not in _EMPTY_UNLESS_USED or value}
+
+
+def _own_state(side: Side, model: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    client = client_state(model, bool(side.checkpoint.ep))
     extra, buffers, names = {}, {}, buffer_names(model)
     for name, value in model["module"].items():
         if not isinstance(value, AnyTensor) or name.endswith("_extra_state"):

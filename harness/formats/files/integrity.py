@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,6 +21,27 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and o
 _ZIP = b"PK\3\4"
 # How a file begins that was saved with `checkpoint_serialization: false`, after the pickle's protocol and frame.
 _UNZIPPED = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+
+
+class Window:
+    """A stretch of a file, as if it were the whole. DCP puts archives end to end."""
+
+    def __init__(self, file: BinaryIO, start: int, length: int) -> None:
+        self.file, self.start, self.length = file, start, length
+        file.seek(start)
+
+    def tell(self) -> int:
+        return self.file.tell() - self.start
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self.tell(), self.length)[whence]
+        if position < 0:
+            raise zipfile.BadZipFile("an item is too short")
+        return self.file.seek(self.start + position) - self.start
+
+    def read(self, count: int = -1) -> bytes:
+        left = max(0, self.length - self.tell())
+        return self.file.read(left if count < 0 else min(count, left))
 
 
 class Archive:
@@ -41,8 +63,14 @@ class Archive:
     def read(self, name: str) -> bytes:
         return b"".join(self._checked_chunks(name))
 
-    def verify(self) -> None:
-        for name in self.records if self.has_crcs else ():
+    def through(self, file: BinaryIO) -> Archive:
+        """For the same file, opened again."""
+        twin = copy.copy(self)
+        twin.file = file
+        return twin
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        for name in (names or self.records) if self.has_crcs else ():
             for _ in self._checked_chunks(name):
                 pass
 

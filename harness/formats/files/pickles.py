@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import os
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import torch
 
@@ -19,7 +20,7 @@ from harness.formats.files import integrity, stand_ins
 from harness.formats.files.stand_ins import Foreign, Plain, holds_foreign
 from harness.formats.files.stored import Stored
 
-__all__ = ["holds_foreign", "load", "save"]
+__all__ = ["dumps", "holds_foreign", "load", "load_bare", "save"]
 
 _LENGTH = 8  # bytes, before each storage of an unzipped file
 _STORAGE_TYPES = {
@@ -91,6 +92,13 @@ class _InertUnpickler(pickle.Unpickler):
         return self.read[whole.start, dtype].as_strided(shape, strides, 0 if self.lazy else offset)
 
 
+class _BareUnpickler(pickle._Unpickler):
+    """The Python one, for a pickle without a CRC: one flipped bit can make the C one fill all memory."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return stand_ins.find(module, name)
+
+
 class _NamingPickler(pickle._Pickler):
     """The Python pickler, because the C one insists on importing every class that it names."""
 
@@ -101,24 +109,42 @@ class _NamingPickler(pickle._Pickler):
             super().save_global(value, name)  # type: ignore[misc]
 
 
-def load(path: Path, *, lazy: bool = False, verify: bool = False) -> Any:
-    """The file's content. With `lazy`, each tensor that has dimensions is a `Stored`. `verify` checks every CRC."""
-    with integrity.opened(path) as file:
+def load(path: Path, *, lazy: bool = False, verify: bool = False, span: tuple[int, int] | None = None) -> Any:
+    """The file's content. With `lazy`, each tensor that has dimensions is a `Stored`. `verify` checks every CRC.
+
+    `span` is the start and the length of an archive that is only a part of the file.
+    """
+    with integrity.opened(path) as file, _as_damage(path):
+        if span is None and integrity.is_unzipped(file):
+            return _load_unzipped(path, file, lazy)
+        archive = integrity.Archive(path, cast(BinaryIO, integrity.Window(file, *span)) if span else file)
+        if verify:
+            archive.verify()
+        return _load_archive(archive, lazy, span[0] if span else 0)
+
+
+def load_bare(path: Path) -> Any:
+    """What `pickle.dump` wrote."""
+    with integrity.opened(path) as file, _as_damage(path):
+        content = io.BytesIO(file.read())
         try:
-            if integrity.is_unzipped(file):
-                return _load_unzipped(path, file, lazy)
-            archive = integrity.Archive(path, file)
-            if verify:
-                archive.verify()
-            return _load_archive(archive, lazy)
-        except (CheckpointError, MemoryError, OSError):
-            raise
-        except Exception as error:  # a damaged pickle can raise anything
-            cause = str(error).partition("\n")[0].partition(". ")[0]
-            raise CheckpointError(f"{path}: the file is truncated or damaged ({cause})") from None
+            return _BareUnpickler(content).load()
+        except (EOFError, MemoryError):
+            raise ValueError("it ends early") from None
 
 
-def _load_archive(archive: integrity.Archive, lazy: bool) -> Any:
+@contextlib.contextmanager
+def _as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, MemoryError, OSError):
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise CheckpointError(f"{path}: the file is truncated or damaged ({cause})") from None
+
+
+def _load_archive(archive: integrity.Archive, lazy: bool, offset: int) -> Any:
     path = archive.path
     if "constants.pkl" in archive.records:
         raise CheckpointError(f"{path}: this is a TorchScript archive, not a file of a checkpoint")
@@ -128,7 +154,7 @@ def _load_archive(archive: integrity.Archive, lazy: bool) -> Any:
     def locate(key: str, dtype: torch.dtype, count: int) -> int:
         if archive.records[f"data/{key}"].file_size < count * dtype.itemsize:
             raise ValueError(f"data/{key} ends early")
-        return archive.start(f"data/{key}")
+        return offset + archive.start(f"data/{key}")
 
     # Its CRC is always checked: one flipped bit there can make the unpickler fill all memory.
     description = io.BytesIO(archive.read("data.pkl"))
@@ -168,8 +194,12 @@ def _load_unzipped(path: Path, file: BinaryIO, lazy: bool) -> Any:
 
 
 def save(content: Any, path: Path) -> None:
+    path.write_bytes(dumps(content))
+
+
+def dumps(content: Any) -> memoryview:
     """Like `torch.save`, but each `Plain` is written as the DeepSpeed class that it stands for."""
     naming = types.SimpleNamespace(__name__="naming", Pickler=_NamingPickler)
     whole = io.BytesIO()  # torch hides the cause of a write that fails
     torch.save(content, whole, pickle_module=naming)
-    path.write_bytes(whole.getbuffer())
+    return whole.getbuffer()

@@ -126,7 +126,7 @@ def find(module: str, name: str) -> Any:
 
 
 def holds_foreign(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple | set | frozenset):
+    if isinstance(value, dict | list | tuple | set | frozenset | collections.deque):
         return any(map(holds_foreign, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Foreign) or (isinstance(value, type) and issubclass(value, Foreign))
 
@@ -155,9 +155,14 @@ def as_saved(value: Any) -> Any:
     return _Copier(decode=True).copy(value)
 
 
+def rebuilt(value: Any) -> Any:
+    """Like `as_saved`, for a value that is to be saved again: a deque stays one."""
+    return _Copier(decode=True, keeps_deques=True).copy(value)
+
+
 class _Copier:
-    def __init__(self, decode: bool) -> None:
-        self.decode = decode
+    def __init__(self, decode: bool, keeps_deques: bool = False) -> None:
+        self.decode, self.keeps_deques = decode, keeps_deques
         self.copies: dict[int, Any] = {}  # so that a cycle ends
 
     def copy(self, value: Any) -> Any:
@@ -174,7 +179,8 @@ class _Copier:
         if not isinstance(value, Foreign):
             return value
         if self.decode and value.source == ("collections", "deque"):
-            return self._filled(value, [], items=value.items)
+            empty = collections.deque(*value.arguments) if self.keeps_deques else []
+            return self._filled(value, empty, items=value.items)
         if self.decode and value.source == ("collections", "defaultdict"):
             return self._filled(value, {}, entries=value.entries)
         if self.decode and (array := as_array(value)) is not value:

@@ -52,7 +52,7 @@ def _write(checkpoint: Checkpoint, folder: Path, run: RunJobs) -> None:
     (folder / "zero").mkdir()
     # First, because it lists the rest: that is how the next conversion knows what a kill has left.
     pickles.save(_index(checkpoint), folder / GLOBAL_FILE)
-    run(_copying_jobs(checkpoint, folder) + state_jobs(checkpoint, folder))
+    run("writing", _copying_jobs(checkpoint, folder) + state_jobs(checkpoint, folder))
 
 
 def _index(checkpoint: Checkpoint) -> dict[str, Any]:

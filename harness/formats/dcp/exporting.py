@@ -1,0 +1,184 @@
+"""Any checkpoint to what `dcp.load` and `set_state_dict` take."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness.errors import CheckpointError, InputError
+from harness.formats.contents import Checkpoint
+from harness.formats.dcp import front_ends
+from harness.formats.dcp.front_ends import MODEL_FILE, MODEL_FOLDER, OPTIMIZER_FILE, OPTIMIZER_FOLDER
+from harness.formats.dcp.keying import PRESETS, Keying, adapters_name
+from harness.formats.dcp.nesting import Items, dotted, flatten, nested
+from harness.formats.dcp.storage import FolderWriter
+from harness.formats.dcp.torch_optimizer import for_torchs_classes, optimizer_items, optimizer_state_dict
+from harness.formats.dcp.whole_file import write_whole
+from harness.formats.diffing.notes import briefly
+from harness.formats.exports import export_plan
+from harness.formats.files import pickles
+from harness.formats.keyed import KeyedCheckpoint
+from harness.formats.leaving import run_state, without_objects
+from harness.formats.plan import Plan, RunJobs, crc_checks
+from harness.formats.run_state import RunState
+from harness.scenario.settings import setting
+
+_Part = Callable[[Path, RunJobs], None]
+
+
+def plan(checkpoint: Checkpoint, keying: Keying | None) -> Plan:
+    state = run_state(checkpoint)
+    if state.obstacle:
+        raise CheckpointError(state.obstacle)
+    keying = keying or _natural_keying(checkpoint, state)
+    if isinstance(checkpoint, KeyedCheckpoint) and not keying.is_accelerates:
+        copied = {path: checkpoint.places[path] for path in state.client if path in checkpoint.places}
+        state = replace(state, client=state.client | copied)
+    notes = list(state.notes)
+    state = for_torchs_classes(checkpoint, without_objects(state, notes), notes)
+    planned = _for_accelerate(checkpoint, state, keying, notes) if keying.is_accelerates else _one(state, keying, notes)
+    planned.notes = notes
+    if not isinstance(checkpoint, KeyedCheckpoint):
+        planned.checks = crc_checks(checkpoint.files)
+    return planned
+
+
+def _natural_keying(checkpoint: Checkpoint, state: RunState) -> Keying:
+    if isinstance(checkpoint, KeyedCheckpoint):
+        return checkpoint.keying or Keying()
+    return PRESETS["accelerate" if state.beside else "plain"]
+
+
+def _one(state: RunState, keying: Keying, notes: list[str]) -> Plan:
+    if len(keying.optimizers) not in (1, len(state.groups)):
+        raise InputError(
+            f"keys: it names {len(keying.optimizers)} optimizers. Name one, or one for each of the "
+            f"{len(state.groups)} groups"
+        )
+    if keying.name == "torchtitan":
+        state = _for_torchtitan(state, notes)
+    items = (
+        _model_items(state, keying) | optimizer_items(state, keying) | flatten(state.scheduler or {}, keying.scheduler)
+    )
+    if state.step is not None and keying.step not in state.client:
+        items[keying.step] = state.step
+    keys = set(map(dotted, items))
+    if clashes := [path for path in state.client if dotted(path) in keys]:
+        notes.append(f"the script's own {briefly(map(dotted, clashes))} is left out, since that key is taken")
+    if left := front_ends.own_files(state.beside):
+        notes.append(
+            f"{briefly(file.name for file in left)} in {state.beside}: only Accelerate's keys carry such files"
+        )
+    writer = FolderWriter(items | {path: item for path, item in state.client.items() if path not in clashes})
+    return export_plan(writer.names, [], writer.write, writer.working_names)
+
+
+def _model_items(state: RunState, keying: Keying) -> Items:
+    own: Items = {(name,): weight for name, weight in state.module().items()}
+    return {(*keying.model, *path): item for path, item in (own | state.extra_states).items()}
+
+
+def _for_torchtitan(state: RunState, notes: list[str]) -> RunState:
+    tokens = ("train_state", "ntokens_seen")
+    if not state.groups or tokens in state.client:
+        return state
+    notes.append(
+        "torchtitan's ntokens_seen starts from 0, and there is no dataloader's state: exclude that from loading"
+    )
+    scheduler = state.scheduler
+    if scheduler and state.step is not None:  # all that it reads of a scheduler
+        scheduler = {"last_epoch": state.step} | scheduler
+    return replace(state, scheduler=scheduler, client=state.client | {tokens: 0})
+
+
+def _for_accelerate(checkpoint: Checkpoint, state: RunState, keying: Keying, notes: list[str]) -> Plan:
+    if state.client:
+        notes.append(
+            f"Accelerate has no place for the script's own {briefly(map(dotted, state.client))}; it is left out"
+        )
+    if not state.beside:
+        notes.append(f"it has no {front_ends.TRAINER_STATE}, without which Trainer starts its data and its count again")
+    copied, parts, names, working = front_ends.own_files(state.beside), [], [], []
+    if not front_ends.scheduler_file(state.beside) and state.groups:
+        state, scheduler = _scheduler_for_a_front_end(checkpoint, state, notes)
+        for name in _scheduler_names(state) if scheduler else ():
+            names.append(name)
+            parts.append(functools.partial(_write_small, scheduler, name))
+    if keying.name == "accelerate-full":
+        contents = {MODEL_FILE: state.module() | nested(state.extra_states)}
+        if state.groups:
+            contents[OPTIMIZER_FILE] = optimizer_state_dict(state, range(len(state.groups)))
+        names += contents
+        parts.append(functools.partial(_write_whole_files, contents))
+    else:
+        folders = {MODEL_FOLDER: _model_items(_as_peft_saves_it(state), keying)}
+        if state.groups:
+            folders[OPTIMIZER_FOLDER] = optimizer_items(state, keying)
+        for name, items in folders.items():
+            writer = FolderWriter(items)
+            names += [f"{name}/{own}" for own in writer.names]
+            working += [f"{name}/{own}" for own in writer.working_names]
+            parts.append(functools.partial(_write_inside, writer, name))
+    return export_plan(names, copied, functools.partial(_write_parts, parts), working)
+
+
+def _as_peft_saves_it(state: RunState) -> RunState:
+    """Trainer has Accelerate save and load only the adapter, and that without its name."""
+    if not state.beside or not (state.beside / "adapter_config.json").is_file():
+        return state
+    weights = {adapters_name(name): weight for name, weight in state.module().items()}
+    return replace(state, weights=weights, ties={})
+
+
+def _scheduler_names(state: RunState) -> list[str]:
+    if state.beside is None:
+        return ["scheduler.pt", "scheduler.bin"]
+    return ["scheduler.pt" if front_ends.is_trainers(state.beside) else "scheduler.bin"]
+
+
+def _scheduler_for_a_front_end(
+    checkpoint: Checkpoint, state: RunState, notes: list[str]
+) -> tuple[RunState, dict[str, Any] | None]:
+    """Without scheduler.pt, Trainer silently loads no optimizer either."""
+    if state.scheduler is None:
+        if front_ends.is_trainers(state.beside):
+            raise CheckpointError(f"{state.beside}: scheduler.pt is missing, and Trainer would then load no optimizer")
+        notes.append("it has no scheduler, and without scheduler.pt Trainer silently loads no optimizer")
+        return state, None
+    if "last_batch_iteration" not in state.scheduler:
+        return state, state.scheduler
+    kind = setting(checkpoint.header, "ds_config.scheduler.type", "scheduler")
+    notes.append(
+        f"DeepSpeed's {kind} has no twin in torch. Only its step and the next step's rates cross; after that step "
+        "the resuming script's own schedule sets the rates"
+    )
+    steps = state.scheduler["last_batch_iteration"] + 1
+    # The template has an `initial_lr`, which only a scheduler that is built after the load reads.
+    groups = [{"initial_lr": options["lr"]} | options for options in state.groups]
+    rates = [options["lr"] for options in groups]
+    return replace(state, groups=groups), {
+        "last_epoch": steps,
+        "_step_count": steps + 1,
+        "_last_lr": rates,
+        "lr_lambdas": [],
+    }
+
+
+def _write_parts(parts: list[_Part], folder: Path, run: RunJobs) -> None:
+    for part in parts:
+        part(folder, run)
+
+
+def _write_small(content: Any, name: str, folder: Path, _: RunJobs) -> None:
+    pickles.save(content, folder / name)
+
+
+def _write_inside(writer: FolderWriter, name: str, folder: Path, run: RunJobs) -> None:
+    writer.write(folder / name, run)
+
+
+def _write_whole_files(contents: dict[str, Any], folder: Path, run: RunJobs) -> None:
+    run("writing", [(functools.partial(write_whole, content, folder / name), 1) for name, content in contents.items()])

@@ -1,0 +1,1 @@
+"""Weights in safetensors files, as Transformers loads them."""
