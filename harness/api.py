@@ -128,11 +128,14 @@ def diff(a: str | os.PathLike[str], b: str | os.PathLike[str], *, within: float 
     return comparison.diff(a, b, within=within)
 
 
-def snapshot(engine: Any) -> Snapshot:
-    """A copy of a live engine's whole state. Call it on every rank, between steps; each gets all of it."""
-    from harness.engines.deepspeed import capture
+def snapshot(engine: Any, optimizer: Any = None, scheduler: Any = None) -> Snapshot:
+    """A copy of a live run's whole state. Call it on every rank, between steps; each gets all of it.
 
-    return capture.snapshot(engine)
+    Give it a DeepSpeed engine, or a plain, DDP or FSDP2 model with its optimizer and scheduler, or with lists of them.
+    """
+    from harness.engines import snapshots
+
+    return snapshots.take(engine, optimizer, scheduler)
 
 
 def assert_same_state(expected: Snapshot, actual: Snapshot) -> None:

@@ -29,6 +29,10 @@ def _elided(match: re.Match[str]) -> str:
 
 def cause_of(error: BaseException) -> str:
     """For an exception without a message, the statement that failed stands in for one."""
+    if type(error).__name__ == "CheckpointException":  # torch's, whose message is every rank's traceback
+        failures = getattr(error, "failures", None)
+        if isinstance(failures, dict) and failures:
+            return cause_of(failures[min(failures)][0])
     message = without_tensors(str(error)).strip()
     if not message and (frames := _frames(error)):
         message = _failed_statement(*frames[-1])

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from harness.scenario.engine_rules import uses_dcp
 
 if TYPE_CHECKING:
     from harness.bounds.prediction import Prediction
     from harness.reference.checked import CheckedStep
     from harness.reference.semantics import Semantics
+    from harness.results import Comparison
     from harness.scenario.schema import Scenario
     from harness.state.names import Key
     from harness.state.snapshot import Snapshot
+
+CHECKPOINT = "<checkpoint>"
 
 
 @dataclass
@@ -56,6 +61,7 @@ class PredictedStep(Evidence):
 class Conversion(Evidence):
     saved: Snapshot
     converted: Snapshot | str  # or why it cannot be read
+    compare: Callable[[Snapshot, Snapshot], Comparison]  # each format leaves some things unsaid
 
     @staticmethod
     def phases(scenario: Scenario) -> Iterable[int]:
@@ -75,6 +81,17 @@ class Load(Evidence):
     saved: Snapshot
     fresh: Snapshot | None  # just before the load, if the driver lets that be seen
     loaded: Snapshot
+
+
+@dataclass
+class Reading(Evidence):
+    """Of a loader that reads only the keys that it is asked for: whether it read each one that was due."""
+
+    keys: Snapshot
+
+    @staticmethod
+    def phases(scenario: Scenario) -> Iterable[int]:
+        return [phase for phase in range(1, len(scenario.phases)) if uses_dcp(scenario, phase)]
 
 
 @dataclass

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from harness.checks import KINDS
-from harness.checks.evidence import Answers, Conversion, Evidence, Load, PredictedStep, Save, Start, StepPair
+from harness.checks.evidence import Answers, Conversion, Evidence, Load, PredictedStep, Reading, Save, Start, StepPair
 from harness.reference.semantics import Semantics
 from harness.scenario.schema import Scenario
 from harness.state.names import BUILT, FRESH, SAVED, MomentName
 
 # At these two moments a rank writes down what the engine's getters answer, and not its own pieces.
 ASKED_BEFORE_SAVE, ASKED_AFTER_LOAD = "asked-before-save", "asked-after-load"
+KEYS_READ = "keys-read"  # and here, which of a checkpoint's keys its load has read
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def plan_of(scenario: Scenario, phase: int, semantics_of: Callable[[Scenario, in
     is_followed = PredictedStep in needs or (resumes and StepPair in needs)
     if is_followed or (Load if resumes else Start) in needs:
         moments.append(start)
+    if Reading in needs and phase in Reading.phases(scenario):
+        moments.append(KEYS_READ)
     if resumes and Answers in needs:
         moments.append(ASKED_AFTER_LOAD)
     if is_followed:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from harness.drivers.run import RankRun
 from harness.engines.engine import Engine
 from harness.stages import under_test
 
 
-def train(run: RankRun) -> None:
+def train(run: RankRun[Any]) -> None:
     engine: Engine = run.engine
     with under_test("initialising"):
         engine.build()

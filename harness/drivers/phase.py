@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from harness import fixes
 from harness.drivers import loop
@@ -10,7 +11,9 @@ from harness.drivers.run import RankRun
 from harness.drivers.trained import TrainedPhase
 from harness.engines.deepspeed import ops
 from harness.engines.deepspeed.platform import join_ranks
-from harness.fixes.registry import active_fixes
+from harness.engines.deepspeed.rank import DeepSpeedRank
+from harness.engines.torch.rank import TorchRank
+from harness.fixes.by_engine import applied_fixes
 from harness.lookup import look_up, search_beside
 from harness.scenario.capacity import Limits
 from harness.scenario.paths import PhasePaths
@@ -23,10 +26,13 @@ def run_phase(rank: int, paths: PhasePaths, folder: Path, limits: Limits) -> Tra
     search_beside(folder)
     with stage("joining the other ranks", "harness"):
         device = join_ranks(rank, phase.ranks, paths.folder / "rendezvous", scenario.precision, scenario.timeout)
-    ops.import_built(scenario)
-    statuses = fixes.apply(active_fixes(scenario), untested=True, warn=False)  # the checks will show if they hold
+    if phase.is_deepspeeds:
+        ops.import_built(scenario)
+    # The checks will show if they hold.
+    statuses = fixes.apply(applied_fixes(scenario, paths.phase), untested=True, warn=False)
     run_setup(paths, rank)
-    run = RankRun(Task(scenario, folder), paths, rank, device, limits)
+    kind: Any = DeepSpeedRank if phase.is_deepspeeds else TorchRank
+    run: RankRun[Any] = RankRun(kind(Task(scenario, folder), paths.phase, rank, device), paths, limits)
     if scenario.frontend == "accelerate":
         from harness.drivers import accelerate
 
@@ -37,7 +43,8 @@ def run_phase(rank: int, paths: PhasePaths, folder: Path, limits: Limits) -> Tra
         trainer.train(run)
     else:
         loop.train(run)
-    return TrainedPhase(*run.engine.classes(), statuses, run.engine.notes, run.engine.not_compared)
+    engine, optimizer = run.engine.classes()
+    return TrainedPhase(engine, optimizer, statuses, run.engine.notes, run.engine.not_compared)
 
 
 def run_setup(paths: PhasePaths, rank: int | None) -> None:

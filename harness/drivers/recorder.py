@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from harness.checks.plan import PhasePlan
 from harness.engines.engine import Engine
@@ -31,6 +31,8 @@ class Recorder:
         self.writer = RecordWriter(paths.folder, rank, limits.large_bytes)
         self.between_checks = limits.records_between_checks(engine.elements, layout)
         self.uses_digests = engine.elements >= limits.digests_from and layout.tp == layout.ep == layout.pp == 1
+        if 1 < layout.replicas < layout.dp:
+            self.uses_digests = False  # which cannot tell two copies of a stretch from two stretches
         self.shares_weights = self.uses_digests and layout.zero in (1, 2)
         self._moments = set(plan.moments)
         self._unchecked = 0
@@ -69,11 +71,11 @@ class Recorder:
             wait_for_the_checks()
             self._unchecked, self._may_be_removing = 0, True
 
-    def write_answers(self, moment: str) -> None:
-        """They are small, so they get no files of their own and the checks are not waited for."""
+    def write_aside(self, moment: str, pieces: Callable[[], list[Piece]]) -> None:
+        """For what is no state. It is small, so it gets no files of its own and the checks are not waited for."""
         if moment in self._moments:
             with stage("capturing", "harness"):
-                RecordWriter(self.writer.folder, self.writer.rank, sys.maxsize).finish(moment, self.engine.answers())
+                RecordWriter(self.writer.folder, self.writer.rank, sys.maxsize).finish(moment, pieces())
 
     def _wait_for_room(self) -> None:
         """The runner removes checked records while the ranks step. New ones must not pile up beside them."""

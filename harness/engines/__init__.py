@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
     from harness.reference.semantics import Semantics
@@ -10,6 +10,12 @@ if TYPE_CHECKING:
 
 
 def semantics_of(scenario: Scenario, phase: int) -> Semantics:
+    from harness.engines.crossing import AcrossEngines
     from harness.engines.deepspeed.semantics import DeepSpeedSemantics
+    from harness.engines.torch.semantics import TorchSemantics
 
-    return DeepSpeedSemantics(scenario, phase)
+    is_deepspeeds = scenario.phases[phase].is_deepspeeds
+    own: Semantics = DeepSpeedSemantics(scenario, phase) if is_deepspeeds else TorchSemantics(scenario, phase)
+    if phase and scenario.phases[scenario.source_of(phase)].is_deepspeeds != is_deepspeeds:
+        return cast("Semantics", AcrossEngines(own, scenario))
+    return own

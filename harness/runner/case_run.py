@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from harness import workers
 from harness.checks.findings import Findings
 from harness.drivers.trained import TrainedPhase
-from harness.fixes.registry import active_fixes
+from harness.fixes.by_engine import applied_fixes
 from harness.launch.jobs import Job, tail
 from harness.launch.launcher import Launcher
 from harness.results import Result
@@ -34,7 +34,7 @@ Returned = TypeVar("Returned")
 def slow_imports(scenario: Scenario) -> tuple[str, ...]:
     """For the fork server to make ahead. A worker imports the same by name when it needs them."""
     modules = [] if scenario.frontend == "deepspeed" else [f"harness.drivers.{scenario.frontend}"]
-    if any(phase.tp > 1 for phase in scenario.phases):
+    if any(phase.tp > 1 and phase.is_deepspeeds for phase in scenario.phases):
         modules += ["transformers.cache_utils", "transformers.generation.configuration_utils"]  # AutoTP looks for them
     if scenario.scheduler and scenario.scheduler.type.startswith(("transformers:", "transformers.")):
         modules.append("transformers.optimization")
@@ -57,7 +57,7 @@ def blank_result(case: Case) -> Result:
         str(case.document.path),
         case.line(()),
         [str(phase) for phase in scenario.phases],
-        active_fixes(scenario),
+        applied_fixes(scenario),
         axes=[asdict(phase.layout) for phase in scenario.phases],
     )
 
@@ -77,7 +77,7 @@ class CaseRun:
         self._remover = ThreadPoolExecutor(1)
         self._removal: Future[None] | None = None
 
-    def run(self, deepspeed: str) -> Result:
+    def run(self, versions: dict[str, str]) -> Result:
         result, scenario = self.result, self.scenario
         with self._remover:
             self._train()
@@ -94,7 +94,7 @@ class CaseRun:
         if not scenario.getters:
             unread.append("what the engine's getters give: left out by the scenario's `getters`")
         result.not_compared = list(dict.fromkeys(verdicts.left_out(scenario) + unread + findings.not_compared))
-        verdicts.decide(result, verdicts.applicable(scenario, deepspeed), findings.unchecked(scenario))
+        verdicts.decide(result, verdicts.applicable(scenario, versions), findings.unchecked(scenario))
         return result
 
     def point_at_the_failure(self) -> None:
@@ -112,7 +112,7 @@ class CaseRun:
     def _caveats_of_fixes(self) -> list[str]:
         names: dict[str, list[str]] = {}
         relevant = relevant_fixes(self.scenario)
-        for status in self.phases[0].fixes if self.phases else []:
+        for status in {status.name: status for phase in self.phases for status in phase.fixes}.values():
             if status.name in relevant and status.detail and status.state != "not needed":
                 state = "left off" if status.state == "unsupported" else "applied"
                 names.setdefault(f"{state}: {status.detail}", []).append(status.name)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from harness.fixes.registry import records
+from harness.fixes.by_engine import applied_fixes
+from harness.fixes.registry import record
 from harness.results import Result
 from harness.scenario.schema import Scenario
+from harness.scenario.vocabulary import FIXES
 
 
 def relevant_fixes(scenario: Scenario) -> list[str]:
     """The fixes that can decide whether this scenario passes."""
-    return [fix.name for fix in records() if fix.is_wanted(scenario) and fix.can_matter(scenario)]
+    wanted = applied_fixes(scenario.model_copy(update={"fixes": list(FIXES)}))
+    return [name for name in wanted if record(name).can_matter(scenario)]
 
 
 def find_cure(scenario: Scenario, passes_with: Callable[[list[str]], bool]) -> list[str]:

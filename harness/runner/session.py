@@ -178,7 +178,7 @@ class Session:
             work = self._new_folder(case.scenario.name)
             (work / "scenario.yaml").write_text(to_yaml(case.scenario), encoding="utf-8")
             run = CaseRun(case, self.launcher, work, on_stage, self.limits)
-            result = run.run(self.environment["deepspeed"])
+            result = run.run(self.environment)
             if not is_trial:
                 locate_elements(result, case.scenario, functools.partial(self._run_again, case, on_stage))
                 run.point_at_the_failure()
@@ -210,7 +210,7 @@ class Session:
                 run = CaseRun(
                     replace(case, scenario=scenario), self.launcher, work, say, replace(self.limits, keep=keep)
                 )
-                return run.run(self.environment["deepspeed"])
+                return run.run(self.environment)
             finally:
                 shutil.rmtree(work, ignore_errors=True)
         except (OSError, HarnessError):  # the first run's result stands

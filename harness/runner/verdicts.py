@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
@@ -16,12 +17,17 @@ from harness.scenario.schema import Expectation, Scenario
 _FRAME = re.compile(r'^ *File ".*", line \d+,? in (\S+)$', re.MULTILINE)  # of a traceback, or of a hung rank's stack
 
 
-def applicable(scenario: Scenario, deepspeed: str) -> list[Expectation]:
-    version = Version(deepspeed).base_version
+def applicable(scenario: Scenario, versions: Mapping[str, str]) -> list[Expectation]:
+    """`versions` are those of the installed packages."""
+
+    def has_defect(expectation: Expectation) -> bool:
+        version = versions.get(expectation.package)
+        return version is not None and Version(version).base_version in SpecifierSet(expectation.versions or "")
+
     return [
         expectation
         for expectation in scenario.expect
-        if version in SpecifierSet(expectation.versions or "") and expectation.unless not in active_fixes(scenario)
+        if has_defect(expectation) and expectation.unless not in active_fixes(scenario)
     ]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import BeforeValidator, Field
@@ -11,6 +11,7 @@ from harness.scenario import vocabulary
 from harness.scenario.values import Section, Text, Words, listed, one_of
 from harness.scenario.vocabulary import brief
 
+Package = Literal["deepspeed", "torch", "accelerate", "transformers"]
 CheckName = Annotated[str, one_of("check", *vocabulary.CHECKS)]
 Checks = Annotated[list[CheckName], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 
@@ -37,8 +38,10 @@ class Expectation(Section):
     """Text that the crash's message must contain."""
     inside: Words = Field(default=[])
     """A function that the crash must have come through, or that a rank must hang in; or several, of which one."""
+    package: Annotated[Package, one_of("package", *get_args(Package))] = "deepspeed"
+    """Whose defect it is, and so whose releases `versions` means."""
     versions: Annotated[str, BeforeValidator(_version_range)] | None = None
-    """The DeepSpeed releases that have the defect. On the others the case must pass."""
+    """The releases that have the defect. On the others the case must pass."""
     unless: Annotated[str, one_of("fix", *vocabulary.FIXES)] | None = None
     """The fix that cures the defect. With it on, the case must pass."""
     reason: Text = ""

@@ -5,24 +5,39 @@ It stops where the records do. A later call goes on from there, in another proce
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from harness.checks import KINDS
-from harness.checks.evidence import Answers, Conversion, Evidence, Load, PredictedStep, Save, Start, StepPair, TakenStep
+from harness.checks.evidence import (
+    Answers,
+    Conversion,
+    Evidence,
+    Load,
+    PredictedStep,
+    Reading,
+    Save,
+    Start,
+    StepPair,
+    TakenStep,
+)
 from harness.checks.findings import Findings
-from harness.checks.plan import ASKED_AFTER_LOAD, ASKED_BEFORE_SAVE, PhasePlan, needed_evidence
+from harness.checks.plan import ASKED_AFTER_LOAD, ASKED_BEFORE_SAVE, KEYS_READ, PhasePlan, needed_evidence
 from harness.checks.tally import Tally
+from harness.engines.crossing import compare_with_files
 from harness.errors import CheckpointError
 from harness.formats.reading import open_checkpoint
 from harness.reference.checked import CheckedStep
 from harness.reference.schedule import PartialLoad
 from harness.reference.semantics import Semantics
+from harness.scenario.engine_rules import uses_dcp
 from harness.scenario.paths import PhasePaths
 from harness.scenario.schema import Scenario
 from harness.stages import report_progress
+from harness.state.compare import compare_snapshots
 from harness.state.names import BUILT, FRESH, SAVED, MomentName
 from harness.state.records import Moment
 from harness.state.snapshot import Snapshot
@@ -32,6 +47,7 @@ from harness.workers.shelf import Shelf
 _MOMENTS = {
     BUILT: "the new model",
     FRESH: "the state before the load",
+    KEYS_READ: "the keys that were loaded",
     ASKED_AFTER_LOAD: "the getters after the load",
     ASKED_BEFORE_SAVE: "the getters before the save",
     SAVED: "the state after the save",
@@ -104,6 +120,8 @@ class Judge:
                 self._show(Save, resumer, plan.end + 1, self.saved[self.phase], state)
         elif name == ASKED_BEFORE_SAVE:
             self.answers_at_save[self.phase] = state
+        elif name == KEYS_READ:
+            self._show(Reading, self.phase, plan.start, state)
         elif name == ASKED_AFTER_LOAD:
             source = self.scenario.source_of(self.phase)
             self._show(
@@ -178,15 +196,22 @@ class Judge:
 
     def _check_conversion(self, phase: int) -> None:
         self.shelf.checked_conversions.add(phase)
-        if Conversion not in needed_evidence(self.scenario):
+        scenario, paths = self.scenario, PhasePaths(self.work, self.scenario, phase)
+        is_deepspeeds = scenario.phases[phase].is_deepspeeds
+        if Conversion not in needed_evidence(scenario) or not (is_deepspeeds or uses_dcp(scenario, phase)):
             return
         report_progress("reading the converted checkpoint")
-        converted: Snapshot | str
-        try:
-            converted = open_checkpoint(PhasePaths(self.work, self.scenario, phase).universal).snapshot()
-        except CheckpointError as error:
-            converted = str(error)
-        self._show(Conversion, phase, self.plans[phase].end, self.saved[phase], converted)
+        for folder in paths.converted:
+            converted: Snapshot | str
+            try:
+                converted = open_checkpoint(folder).snapshot()
+            except CheckpointError as error:
+                converted = str(error)
+            stays = is_deepspeeds and folder == paths.universal
+            compare = (
+                compare_snapshots if stays else functools.partial(compare_with_files, scenario, folder != paths.native)
+            )
+            self._show(Conversion, phase, self.plans[phase].end, self.saved[phase], converted, compare)
 
     def _show(self, kind: type[Evidence], phase: int, step: int, *contents: Any) -> None:
         semantics = self.semantics[phase]

@@ -10,6 +10,7 @@ import torch
 from harness.checks import KINDS
 from harness.engines.deepspeed.ops import missing_ops
 from harness.engines.deepspeed.platform import describe
+from harness.engines.torch.support import require_support
 from harness.lookup import look_up, search_beside
 from harness.reference.schedule import Schedule
 from harness.scenario.capacity import Machine, Size, declared_size, require_room
@@ -74,6 +75,7 @@ def _try(scenario: Scenario, folder: Path, machine: Machine) -> list[Parameter]:
             _require_fit_for_ulysses(model, phase.sp, ("phases", index, "sp"))
     if layers := list(routed_layers(model).values()):
         check_experts(scenario, parameters, layers[0].width)
+    require_support(scenario, model)
     with blamed_on("model", "batch" if is_custom else "config"):
         batch = task.micro_batches(1, scenario.phases[0])[0][0]
     with blamed_on("model"):

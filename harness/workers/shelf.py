@@ -75,7 +75,8 @@ class Shelf:
         awaited = {paths[phase].loaded for phase in phases[1:] if phase not in started}
         for phase in phases:
             if phase + 1 in started or phase in self.checked_conversions:
-                self._discard([path for path in (paths[phase].native, paths[phase].universal) if path not in awaited])
+                own = paths[phase]
+                self._discard([path for path in (own.native, *own.converted) if path not in awaited])
 
     def _discard(self, paths: list[Path]) -> None:
         """Removing a large file takes a while, so the runner does it as the ranks go on."""

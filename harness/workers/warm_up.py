@@ -21,6 +21,7 @@ _LAZY_IMPORTS = (
     "torch._dynamo",
     "torch._subclasses.schema_check_mode",
     "torch.distributed.device_mesh",
+    "torch.distributed.tensor.parallel",
     "torch.profiler._cupti_monitor",
     "torch.utils.serialization",
     "deepspeed.checkpoint.ds_to_universal",

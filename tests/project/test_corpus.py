@@ -3,6 +3,7 @@
 import importlib.metadata
 import re
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from packaging.specifiers import SpecifierSet
@@ -10,11 +11,12 @@ from packaging.specifiers import SpecifierSet
 from harness.fixes.registry import active_fixes, records
 from harness.runner.verdicts import applicable
 from harness.scenario.cases import find_files, load_file
+from harness.scenario.expectation import Package
 
 ROOT = Path(__file__).parents[2]
 CORPUS = {path.stem: load_file(path) for path in find_files([ROOT / "scenarios/regressions"])}
-INSTALLED = importlib.metadata.version("deepspeed")
-NEEDED = [fix.name for fix in records() if INSTALLED in SpecifierSet(fix.needed)]
+INSTALLED = {package: importlib.metadata.version(package) for package in get_args(Package)}
+NEEDED = [fix.name for fix in records() if INSTALLED["deepspeed"] in SpecifierSet(fix.needed)]
 
 
 # No scenario has a data order. tests/fixes/test_accelerate_order.py shows that fix off and on.

@@ -109,7 +109,7 @@ def test_the_harnesss_own_crash_is_never_the_expected_one():
 )
 def test_an_expectation_holds_for_its_releases_and_without_its_fix(release, fixes, applies):
     expecting = scenario(fixes=fixes, expect={"check": "restore", "versions": "<=0.19.9", "unless": "universal"})
-    assert bool(applicable(expecting, release)) == applies
+    assert bool(applicable(expecting, {"deepspeed": release})) == applies
 
 
 def steps(count=2, norm=1.0, rates=(0.1, 0.1), skipped=False):

@@ -15,7 +15,8 @@ from harness.checks.catalogue.restore import compare_load
 from harness.checks.evidence import Load, Save, StepPair, TakenStep
 from harness.checks.kind import CheckKind, saying
 from harness.results import Comparison, Difference
-from harness.state.names import LOSS, is_extra_state, is_parameter
+from harness.scenario.engine_rules import TORCH_ENGINES
+from harness.state.names import GROUP, LOSS, OWN_STATES, is_extra_state, is_parameter
 
 if TYPE_CHECKING:
     from harness.scenario.schema import Scenario
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 _WITHOUT_REFERENCE = (
     "the loss, the weights and the optimizer's states in the steps at another layout: only the reference can bound them"
 )
+
+_UNUSED = "the unused parameters in the two runs: one engine steps them with a gradient of zero, and the other does not"
 
 
 def compare_save(before: Snapshot, after: Snapshot) -> Comparison:
@@ -76,7 +79,6 @@ def _bit_for_bit(pair: StepPair) -> Comparison:
 
 
 def _at_another_layout(pair: StepPair) -> Comparison:
-    from harness.state.compare import key_differences
     from harness.state.snapshot import Snapshot
 
     def bookkeeping(state: Snapshot) -> Snapshot:
@@ -87,8 +89,7 @@ def _at_another_layout(pair: StepPair) -> Comparison:
     one, other = pair.uninterrupted, pair.resumed
     comparison = Comparison()
     if one.skipped == other.skipped:  # a rank's fp16 gradient can overflow on few rows and not on many
-        states = [{key: None for key in step.state.values if is_parameter(key[0])} for step in (one, other)]
-        comparison.differences += key_differences(*states)
+        comparison.add(_compare_kinds_of_state(pair))
         comparison.add(pair.semantics.compare_states(bookkeeping(one.state), bookkeeping(other.state)))
     if one.checked is None or other.checked is None:
         comparison.not_compared.append(_WITHOUT_REFERENCE)
@@ -102,6 +103,26 @@ def _at_another_layout(pair: StepPair) -> Comparison:
         ]
         comparison.differences += saying("in the resumed run", Comparison(differences=parted)).differences
         comparison.differences += saying("in the run that trained on", uninterrupted).differences
+    return comparison
+
+
+def _compare_kinds_of_state(pair: StepPair) -> Comparison:
+    """Each parameter has the same states in both runs, whatever their values."""
+    from harness.state.snapshot import Snapshot
+
+    scenario, left_alone = pair.scenario, set()
+    steps_unused = scenario.phases[scenario.source_of(pair.phase)].engine not in TORCH_ENGINES
+    if pair.semantics.steps_unused_parameters and not steps_unused:
+        owners = pair.uninterrupted.state.by_owner()
+        left_alone = {name for name, own in owners.items() if GROUP in own and own.keys() <= set(OWN_STATES)}
+
+    def kinds(step: TakenStep) -> Snapshot:
+        keys = [key for key in step.state.values if is_parameter(key[0])]
+        return Snapshot(dict.fromkeys(key for key in keys if key[0] not in left_alone or key[1] in OWN_STATES))
+
+    comparison = replace(pair.semantics.compare_states(kinds(pair.uninterrupted), kinds(pair.resumed)), elements=0)
+    if pair.semantics.steps_unused_parameters != steps_unused and getattr(scenario.model, "unused", None):
+        comparison.not_compared.append(_UNUSED)
     return comparison
 
 

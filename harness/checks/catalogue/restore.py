@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from harness.checks.evidence import Answers, Load
+from harness.checks.evidence import Answers, Load, Reading
 from harness.checks.kind import CheckKind, with_remark
 from harness.results import Comparison, Difference
 from harness.state.names import FROZEN, MASTER, WORKING, Key
@@ -36,6 +36,12 @@ def _explained(found: Difference, due: dict[Key, Any], load: Load) -> Difference
     if load.scenario.loads_everything(load.phase) or key in load.semantics.settings():
         return with_remark(found, "the saved setting won over the config's")
     return with_remark(found, "loaded, though it was not asked for")
+
+
+def _compare_reading(reading: Reading) -> Comparison:
+    unread = [key for key, was_read in reading.keys.values.items() if not was_read]
+    differences = [Difference(*key, expected="loaded", actual="never read") for key in unread]
+    return Comparison(len(reading.keys.values), differences + reading.keys.conflicts)
 
 
 def _compare_answers(answers: Answers) -> Comparison:
@@ -69,7 +75,7 @@ def _agree(key: Key, one: Any, other: Any) -> bool:
 
 
 CHECK = CheckKind(
-    compares={Load: compare_load, Answers: _compare_answers},
+    compares={Load: compare_load, Reading: _compare_reading, Answers: _compare_answers},
     position=10,
     symptom="the state after the load is not the state that was saved",
     culprits="the loader",

@@ -9,6 +9,7 @@ from harness.commands.verify.recording import Outcome, Recording, side_model
 from harness.commands.verify.restore_causes import explain
 from harness.commands.verify.states import StateComparer, lone_models, lone_note
 from harness.drivers.script.journal import START
+from harness.engines.crossing import compare_scripts
 from harness.engines.deepspeed.equivalence import compare_states
 from harness.errors import HarnessError
 from harness.results import Comparison, Difference
@@ -73,7 +74,8 @@ def _compare_whole_states(first: Recording, resumed: Recording, outcome: Outcome
             for found in state.conflicts
             if is_kept(_key(found)) and not (_key(found) in dealt_out and _is_absent_on_a_rank(found))
         ]
-    return compare_states(saved, loaded)
+    is_one_engine = first.ranks[0].joined.engine == resumed.ranks[0].joined.engine
+    return compare_states(saved, loaded) if is_one_engine else compare_scripts(saved, loaded)
 
 
 def _note_what_the_ranks_do_not_share(dealt_out: set[Key], apart: set[Key], first: Recording, outcome: Outcome) -> None:

@@ -14,7 +14,9 @@ from harness.drivers.script import unhooked
 from harness.drivers.script.journal import SIDE_MODEL
 from harness.engines.deepspeed import cpu_adam, internals
 from harness.engines.deepspeed.capture import Capture
-from harness.engines.torch.capture import TorchCapture
+from harness.engines.torch.capture import TorchCapture, unwrapped
+from harness.engines.torch.fsdp_internals import degrees, named_shards
+from harness.scenario.layout import Layout as ScenarioLayout
 from harness.state import names
 from harness.state.pieces import Piece
 
@@ -49,6 +51,9 @@ class Census:
             tp = engines[0].mp_world_size
             name = f"ZeRO-{int(engines[0].zero_optimization_stage())} DP{ranks // tp}"
             return Layout("DeepSpeed", name if tp == 1 else f"{name} TP{tp}")
+        if sharded := max(filter(None, map(degrees, self._roots())), default=None):
+            tp = ranks // sharded.dp
+            return Layout("PyTorch", str(ScenarioLayout(0, sharded.dp, tp, engine="fsdp2", replicas=sharded.replicas)))
         return Layout("PyTorch", f"PyTorch DP{ranks}")
 
     def ddp_gradients(self) -> list[torch.Tensor]:
@@ -130,7 +135,7 @@ class Census:
         modules = [module for module in self._alive(torch.nn.Module) if "_modules" in vars(module)]
         parts = {id(child) for module in modules for child in module.children()}
         in_engines = {id(part) for engine in self._engines.values() for part in engine.module.modules()}
-        outermost = [_unwrapped(module) for module in modules if id(module) not in parts]
+        outermost = [unwrapped(module) for module in modules if id(module) not in parts]
         return list({id(root): root for module in outermost for root in _outside(module, in_engines)}.values())
 
     def _models(self, optimizers: list[Any], first_is_unnamed: bool) -> dict[str, torch.nn.Module]:
@@ -139,7 +144,7 @@ class Census:
         places = {parameter: place for place, parameter in reversed(list(enumerate(trained)))}
 
         def first_trained(root: torch.nn.Module) -> int:
-            return min((places.get(own, len(trained)) for own in root.parameters()), default=len(trained))
+            return min((places.get(own, len(trained)) for own in named_shards(root).values()), default=len(trained))
 
         models: dict[str, torch.nn.Module] = {}
         counts: Counter[str] = Counter()
@@ -170,13 +175,6 @@ def _outside(module: torch.nn.Module, in_engines: set[int]) -> list[torch.nn.Mod
     if in_engines.isdisjoint(map(id, module.modules())):
         return [module]
     return [part for child in module.children() for part in _outside(child, in_engines)]
-
-
-def _unwrapped(module: Any) -> torch.nn.Module:
-    """DDP and `torch.compile` put their own names before the model's, and a resumed run may do without them."""
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        return _unwrapped(module.module)
-    return _unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
 
 
 def _engine_state(engine: Any, number: int) -> list[Piece]:

@@ -16,6 +16,7 @@ import xxhash
 
 from harness.drivers.script import journal
 from harness.drivers.script.journal import Digests
+from harness.engines.torch.shards import is_distributed, local_part
 from harness.errors import HarnessError
 from harness.state import names
 from harness.state.digests import Digest
@@ -38,7 +39,7 @@ def tensors_in(value: Any) -> dict[str, torch.Tensor]:
 
 def _tensors_in(value: Any, opens_objects: bool, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
-        yield path, value
+        yield path, local_part(value) if is_distributed(value) and value.grad_fn is None else value
     elif depth < _DEEPEST_INPUT:
         if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
             value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}

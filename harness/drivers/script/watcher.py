@@ -23,6 +23,7 @@ import torch
 from harness.drivers.script import digests, journal, saves
 from harness.drivers.script.census import Census
 from harness.drivers.script.passes import Forward, Passes
+from harness.engines.torch.shards import local_part
 from harness.errors import HarnessError
 from harness.state import names
 from harness.state.pieces import Piece
@@ -134,7 +135,9 @@ class Watcher:
     def backward_begins(self, tensors: Any) -> None:
         self._look_for_a_save()
         self._passes.has_gradients = True
-        self._passes.losses += [own.item() for own in digests.tensors_in(tensors).values() if own.numel() == 1]
+        self._passes.losses += [
+            local_part(own).item() for own in digests.tensors_in(tensors).values() if own.numel() == 1
+        ]
 
     @_guarded
     def backward_ends(self) -> None:
@@ -253,7 +256,7 @@ class Watcher:
 def _has_zeros_for_gradients(optimizer: Any) -> bool:
     """torch.distributed.checkpoint steps a new optimizer so, at a rate of 0, only to make it allocate its state."""
     gradients = [own.grad for group in optimizer.param_groups for own in group["params"] if own.grad is not None]
-    return bool(gradients) and not any(gradient.any() for gradient in gradients)
+    return bool(gradients) and not any(local_part(gradient).any() for gradient in gradients)
 
 
 def _is_distributed() -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from harness.engines.deepspeed.config import declared_settings, first_scaler, restarts_scaler
-from harness.scenario.loads import LoadOptions
+from harness.engines.partial_loads import saved_or_fresh
 from harness.scenario.schema import Scenario
 from harness.state import names
 from harness.state.large import digest_of, is_tensor
@@ -17,9 +17,7 @@ def due_after_load(
     scenario: Scenario, index: int, saved: Snapshot, fresh: Snapshot | None, loaded: Snapshot
 ) -> dict[Key, Any]:
     load = scenario.phases[index].load
-    due = {key: value for key, value in saved.values.items() if _is_loaded(key, load)}
-    if fresh:
-        due |= {key: value for key, value in fresh.values.items() if not _is_loaded(key, load)}
+    due = saved_or_fresh(load, saved, fresh)
     if not load.takes_optimizer:
         due |= _masters_from_working_weights(saved, loaded)
     settings, earlier = declared_settings(scenario, index), declared_settings(scenario, scenario.source_of(index))
@@ -29,15 +27,6 @@ def due_after_load(
         due |= {key: value for key, value in loaded.values.items() if key[0] == names.LOSS_SCALER}
         changed = settings | first_scaler(scenario, index)
     return due | {key: value for key, value in changed.items() if key in due or key in loaded.values}
-
-
-def _is_loaded(key: Key, load: LoadOptions) -> bool:
-    owner, state = key
-    if names.is_extra_state(key) or (names.is_parameter(owner) and state in names.OWN_STATES):
-        return True
-    if owner == names.ENGINE:
-        return not load.module_only
-    return load.takes_scheduler if owner == names.SCHEDULER else load.takes_optimizer
 
 
 def _masters_from_working_weights(saved: Snapshot, loaded: Snapshot) -> dict[Key, Any]:

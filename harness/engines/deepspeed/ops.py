@@ -36,7 +36,9 @@ def uses_native_kernels(scenario: Scenario) -> bool:
 
 def needed_ops(scenario: Scenario) -> list[str]:
     needed = set()
-    for index in range(len(scenario.phases)):
+    for index, phase in enumerate(scenario.phases):
+        if not phase.is_deepspeeds:
+            continue
         config = phase_config(scenario, index)
         torch_adam = setting(config, "optimizer.params.torch_adam", not uses_native_kernels(scenario))
         if has_native_adam(scenario) and not torch_adam:

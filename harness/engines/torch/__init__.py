@@ -1,1 +1,1 @@
-"""Plain PyTorch, in one process or under DDP."""
+"""PyTorch's own engines: FSDP2 with HSDP and TP, DDP, and a plain process."""
