@@ -19,6 +19,7 @@ from harness.formats.files.stand_ins import holds_foreign, rebuilt, with_tensors
 from harness.formats.files.stored import AnyTensor, Stored, loaded
 from harness.formats.keyed import KeyedCheckpoint
 from harness.formats.model_file import first_names, saved_name
+from harness.formats.own_names import under_own_names
 from harness.formats.run_state import RunState
 from harness.formats.stamps import converted_from
 from harness.state.names import BUFFER, FROZEN, MASTER, Key
@@ -29,10 +30,6 @@ _ROLES = (MASTER, FROZEN, BUFFER)
 def run_state(checkpoint: Checkpoint) -> RunState:
     if isinstance(checkpoint, KeyedCheckpoint):
         return checkpoint.state
-    if checkpoint.stacked:
-        raise CheckpointError(
-            f"{checkpoint.folder}: AutoEP has renamed {min(checkpoint.stacked)}, which is not supported"
-        )
     header = checkpoint.header
     state = RunState(knows_roles=not converted_from(header), step=header["global_steps"], obstacle=checkpoint.immovable)
     _add_module(state, checkpoint)
@@ -50,7 +47,7 @@ def run_state(checkpoint: Checkpoint) -> RunState:
     state.beside = front_ends.folder_around(checkpoint.folder)
     state.scheduler = header.get("lr_scheduler") or front_ends.saved_scheduler(state.beside)
     state.client = _items(rank_files.client_state(header, bool(checkpoint.ep)))
-    return state
+    return under_own_names(checkpoint, state)
 
 
 def bare_name(live_name: str) -> str:

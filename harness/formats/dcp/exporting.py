@@ -102,7 +102,9 @@ def _for_accelerate(checkpoint: Checkpoint, state: RunState, keying: Keying, not
     if not state.beside:
         notes.append(f"it has no {front_ends.TRAINER_STATE}, without which Trainer starts its data and its count again")
     copied, parts, names, working = front_ends.own_files(state.beside), [], [], []
-    if not front_ends.scheduler_file(state.beside) and state.groups:
+    if checkpoint.stacked:  # the scheduler's file has a rate for each of DeepSpeed's groups
+        copied = [file for file in copied if file != front_ends.scheduler_file(state.beside)]
+    if front_ends.scheduler_file(state.beside) not in copied and state.groups:
         state, scheduler = _scheduler_for_a_front_end(checkpoint, state, notes)
         for name in _scheduler_names(state) if scheduler else ():
             names.append(name)

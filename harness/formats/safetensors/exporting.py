@@ -37,6 +37,12 @@ def plan(checkpoint: Checkpoint, target: Target) -> Plan:
     state = run_state(checkpoint)
     is_adapter = any(name.startswith(_PEFT) and adapters_name(name) != name for name in state.weights)
     notes = [] if is_adapter else list(state.notes)
+    if checkpoint.pp:
+        notes.append("a pipeline names its weights by layer number, as nn.Sequential does; from_pretrained knows none")
+    elif checkpoint.ep and not checkpoint.stacked:
+        notes.append(
+            "its experts have the names of deepspeed.moe.layer.MoE at EP 1, which from_pretrained does not know"
+        )
     if state.extra_states:
         notes.append(f"{briefly(map(dotted, state.extra_states))} is left out: from_pretrained loads only tensors")
     try:
