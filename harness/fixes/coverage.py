@@ -12,6 +12,8 @@ from harness.fixes.patching import BF16, ENGINE, FUSED, UNFUSED, ZERO3, ZERO12, 
 
 MUON_OPTIMIZER = "deepspeed.runtime.zero.muon.muon_optimizer:MuonWithAuxAdam"
 _PIPELINE_ENGINE = "deepspeed.runtime.pipe.engine:PipelineEngine"
+_PIPELINE_GRID = "deepspeed.runtime.pipe.topology:PipelineParallelGrid"
+_IN_PIPELINE = "_roundtrip_in_pipeline"
 _UNKNOWN_LAYOUT = "_roundtrip_unknown_layout"
 _warned: set[tuple[str, str]] = set()
 
@@ -46,14 +48,30 @@ def unknown_engine(engine: Any) -> str | None:
     return unknown_class(engine, ENGINE, _PIPELINE_ENGINE)
 
 
+def has_stages(engine: Any) -> bool:
+    return engine.pipeline_parallelism and engine.module.num_stages > 1
+
+
 def unknown_parallelism(engine: Any) -> str | None:
+    """Experts, a pipeline and AutoTP are each known alone."""
     if engine.pipeline_parallelism:
-        return "pipeline parallelism"
-    if engine.has_moe_layers:
-        return "expert parallelism"
+        if engine.has_moe_layers or _any_stage_has_experts():
+            return "a pipeline with experts"
+        if engine.mpu.get_slice_parallel_world_size() > 1:
+            return "a pipeline with TP"
+        return unknown_class(engine, _PIPELINE_ENGINE) or unknown_class(engine.mpu, _PIPELINE_GRID)
+    if engine.has_moe_layers and (engine.mp_world_size > 1 or engine.autotp_size() > 1):
+        return "experts with model parallelism"
     if engine.mp_world_size > 1 and engine.autotp_size() <= 1:
         return "model parallelism other than AutoTP"
     return unknown_class(engine, ENGINE)
+
+
+def _any_stage_has_experts() -> bool:
+    """Every rank takes part in making the experts' process groups, so a stage without experts knows of them too."""
+    from deepspeed.utils import groups
+
+    return bool(groups._EXPERT_PARALLEL_GROUP)
 
 
 def unknown_layout(engine: Any) -> str | None:
@@ -79,6 +97,11 @@ def note_layout(upstream: Wrapper, engine: Any, *arguments: Any, **keywords: Any
     upstream(engine, *arguments, **keywords)
     if engine.zero_optimization():
         vars(engine.optimizer)[_UNKNOWN_LAYOUT] = unknown_layout(engine)
+        vars(engine.optimizer)[_IN_PIPELINE] = has_stages(engine)
+
+
+def is_in_pipeline(optimizer: Any) -> bool:
+    return vars(optimizer).get(_IN_PIPELINE, False)
 
 
 def unknown_around_muon(optimizer: Any) -> str | None:

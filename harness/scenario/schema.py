@@ -165,7 +165,10 @@ class Phase(Section):
     resume: Annotated[
         Literal["universal", "native", "direct"], one_of("way to resume", "universal", "native", "direct")
     ] = "universal"
-    """Load a converted checkpoint, the engine's own at the same layout, or the engine's own at any layout."""
+    """Load a converted checkpoint, the engine's own at the same layout, or the engine's own at any layout.
+
+    Between torch's engines all three load the DCP folder itself. To or from DeepSpeed only `universal` works.
+    """
     load: LoadOptions = LoadOptions()
     """Which save it resumes from, and how much of it."""
     clip: Amount | None = None

@@ -37,6 +37,7 @@ FIX = Fix(
     wraps=_wrappers,
     uses=(
         f"{ZERO12}._is_muon_group",
+        f"{ZERO12}.has_overflow",
         f"{ZERO12}._commit_muon_momentum",
         f"{ZERO12}._muon_update_lacks_loss_scale",
         f"{ZERO12}._apply_muon_updates_cpu_offload",

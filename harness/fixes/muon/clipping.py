@@ -87,6 +87,19 @@ def step_zero12(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) 
         self._wait_for_offload_copies()
     elif not vars(self).pop(_HAS_SEEN_BACKWARD, False):  # every rank knows this, even one that holds no matrix
         raise HarnessError("muon-clip has not seen the raw gradients: it must be applied before backward")
+    step = functools.partial(upstream, self, *arguments, **keywords)
+    if not (coverage.is_in_pipeline(self) and self.check_grad_overflow):
+        return _clip_and_step(self, muon_groups, step)
+    # A stage that has no matrix steps by upstream's code, which looks for an overflow before it sums the norm.
+    has_overflown = self.has_overflow(self.partition_gradients)
+    with overridden(self, has_overflow=lambda *_, **__: has_overflown):
+        if not has_overflown:
+            return _clip_and_step(self, muon_groups, step)
+        vars(self).pop(_WAITING, None)
+        return step()
+
+
+def _clip_and_step(self: Any, muon_groups: list[int], step: Callable[[], Any]) -> Any:
     self.groups_lacking_loss_scale.clear()
     norm = self.scaled_global_norm() if self.compute_grad_norm else None  # upstream allows no clip without one
     factor = _clip_factor(norm, self) / self.loss_scale
@@ -112,7 +125,7 @@ def step_zero12(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) 
         unscale_and_clip_grads=unless_muon,
         _apply_muon_updates_cpu_offload=lambda: None,
     ):
-        return upstream(self, *arguments, **keywords)
+        return step()
 
 
 def muon_zero3(upstream: Wrapper, self: Any) -> None:
