@@ -68,7 +68,7 @@ def unknown_parallelism(engine: Any) -> str | None:
 
 
 def _any_stage_has_experts() -> bool:
-    """Every rank takes part in making the experts' process groups, so a stage without experts knows of them too."""
+    """Every rank must take part in making the experts' process groups, so a stage without experts knows of them too."""
     from deepspeed.utils import groups
 
     return bool(groups._EXPERT_PARALLEL_GROUP)

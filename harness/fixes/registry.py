@@ -28,12 +28,9 @@ def record(name: str) -> Fix:
     return importlib.import_module(f"harness.fixes.catalogue.{name.replace('-', '_')}").FIX
 
 
-def active_fixes(scenario: Scenario, phase: int | None = None) -> list[str]:
-    """Those that it turns on, less any that would undo what it asks for, and DeepSpeed's where that does not run."""
-    phases = scenario.phases if phase is None else [scenario.phases[phase]]
-    has_deepspeed = any(own.is_deepspeeds for own in phases)
-    wanted = [name for name in scenario.fixes if record(name).is_wanted(scenario)]
-    return [name for name in wanted if has_deepspeed or record(name).package != "deepspeed"]
+def active_fixes(scenario: Scenario) -> list[str]:
+    """Those that it turns on, less any that would undo what it asks for."""
+    return [name for name in scenario.fixes if record(name).is_wanted(scenario)]
 
 
 def apply(names: str | Iterable[str] = "all", *, untested: bool = False, warn: bool = True) -> list[FixStatus]:

@@ -7,7 +7,7 @@ from no_harm_features import FEATURES
 from no_harm_runs import ON_ONE_RANK, RESUMES, harms, run_side
 from plain_training import compiled_adams
 
-EVERY_DAY = ("zero2-fp16", "zero3-hpz", "zero1-muon-pipeline")
+EVERY_DAY = ("zero2-fp16", "zero3-hpz", "zero1-muon-pipeline-unclipped")
 
 
 def both_sides(session, feature, folder, plant=None):
@@ -49,10 +49,10 @@ def clip_every_run_as_muons():
     clipping._run_waiting_muon = lambda *_: None
 
 
-def take_every_layout_for_known():
+def take_all_for_known():
     from harness.fixes import coverage
 
-    coverage.unknown_layout = lambda engine: None
+    coverage.unknown_around_muon = lambda optimizer: None
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def take_every_layout_for_known():
         ("zero2-fp32", forget_the_states, "the our-converter resume is right only without the fixes"),
         pytest.param("zero2-fp16", clip_every_run_as_muons, "train is not bit-identical", marks=pytest.mark.nightly),
         pytest.param(
-            "zero1-muon-pipeline", take_every_layout_for_known, "train is not bit-identical", marks=pytest.mark.nightly
+            "zero2-muon-fp16-autocast", take_all_for_known, "train is not bit-identical", marks=pytest.mark.nightly
         ),
     ],
 )

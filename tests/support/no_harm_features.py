@@ -144,11 +144,13 @@ def _models():
     yield "zero3-zero-init", Feature(3, BF16, PARTITIONED, "zero-init")
     for stage in range(4):
         yield f"zero{stage}-tp", Feature(stage, TP)
-    for stage in (0, 1):
-        yield f"zero{stage}-pipeline", Feature(stage, model="pipeline")
+    yield "zero0-pipeline", Feature(0, model="pipeline", changed_by="pipeline-clip")
+    yield "zero0-pipeline-unclipped", Feature(0, {"clip": 0.0}, model="pipeline")
+    yield "zero1-pipeline", Feature(1, model="pipeline")
     yield "zero1-pipeline-fp32-sums", Feature(1, BF16 | FP32_SUMS, model="pipeline")
     yield "zero0-pipeline-fp16", Feature(0, FP16, {}, "pipeline", changed_by="zero0-loss-scale")
     yield "zero0-experts", Feature(0, model="experts")
+    yield "zero0-experts-bf16", Feature(0, BF16, model="experts", changed_by="zero0-expert-norm")
     for stage in (1, 2):
         yield f"zero{stage}-experts", Feature(stage, model="experts")
 
@@ -195,9 +197,9 @@ def _optimizers():
         yield f"zero{stage}-muon-offload", Feature(stage, UNCLIPPED_MUON, OFFLOAD)
     yield "zero1-muon-fp32-sums", Feature(1, BF16 | FP32_SUMS | {"optimizer": MUON})
     yield "zero2-muon-tp", Feature(2, TP | UNCLIPPED_MUON, changed_by="muon-tp")
-    left_by = ("muon-clip",)
-    yield "zero1-muon-pipeline", Feature(1, {"optimizer": MUON}, model="pipeline", left_by=left_by)
-    yield "zero2-muon-experts", Feature(2, {"optimizer": MUON}, model="experts", left_by=left_by)
+    for stage, model in ((1, "pipeline"), (2, "experts")):
+        yield f"zero{stage}-muon-{model}", Feature(stage, {"optimizer": MUON}, model=model, changed_by="muon-clip")
+        yield f"zero{stage}-muon-{model}-unclipped", Feature(stage, UNCLIPPED_MUON, model=model)
     autocast = {"optimizer": MUON, "torch_autocast": {"enabled": True, "dtype": "float16"}}
     yield "zero2-muon-fp16-autocast", Feature(2, autocast, left_by=("muon-clip",))
 
