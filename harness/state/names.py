@@ -23,6 +23,7 @@ SCHEDULER = "<scheduler>"
 LOSS_SCALER = "<loss scaler>"
 OPTIMIZER = "<optimizer>"  # what it saves that belongs to no parameter and no group
 LOSS = (ENGINE, "loss")
+SIDE_MODEL = ": "  # between the name of a model other than the first and the name of its parameter
 
 # These options of a group choose a kernel, and leave the mathematics alone.
 KERNEL_CHOICES = ("foreach", "fused", "capturable")
@@ -36,8 +37,10 @@ def is_group(name: str) -> bool:
     return name.startswith("<group ")
 
 
-def group_index(name: str) -> int:
-    return int(name.removeprefix("<group ").removesuffix(">"))
+def group_index(name: str) -> int | None:
+    """None for any other name, and for a group of another optimizer than the first."""
+    number = name.removeprefix("<group ").removesuffix(">")
+    return int(number) if is_group(name) and number.isdigit() else None
 
 
 def of_group(field: str, index: int) -> str:

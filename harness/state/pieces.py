@@ -43,10 +43,15 @@ def assemble(pieces: Iterable[Piece]) -> Snapshot:
         snapshot.conflicts += one.conflicts
         snapshot.copies |= one.copies
     snapshot.forms = {key: parts[0].form for key, parts in by_key.items() if parts[0].form}
-    snapshot.conflicts += _absent_copies(
-        snapshot, {own.region.rank: own.part for parts in by_key.values() for own in parts}
-    )
+    snapshot.conflicts += _absent_copies(snapshot, parts_by_rank(own for parts in by_key.values() for own in parts))
     return snapshot
+
+
+def parts_by_rank(pieces: Iterable[Piece]) -> dict[int, tuple[int, ...]]:
+    parts: dict[int, tuple[int, ...]] = {}
+    for piece in pieces:
+        parts[piece.region.rank] = parts.get(piece.region.rank) or piece.part
+    return parts
 
 
 def _assemble_one(parts: list[Piece]) -> Snapshot:

@@ -138,7 +138,9 @@ def record_path(folder: Path, moment: MomentName, rank: int) -> Path:
     return folder / f"state-{moment}-rank{rank}.pickle"
 
 
-def read_moment(folder: Path, moment: MomentName, ranks: int) -> Moment | None:
+def read_moment(
+    folder: Path, moment: MomentName, ranks: int, assemble_state: Callable[[Iterable[Piece]], Snapshot] = assemble
+) -> Moment | None:
     """None if some rank has not got as far as `moment`."""
     try:
         os.close(os.open(folder, os.O_RDONLY))  # NFS then forgets that a file was missing a moment ago
@@ -146,7 +148,7 @@ def read_moment(folder: Path, moment: MomentName, ranks: int) -> Moment | None:
     except FileNotFoundError:
         return None
     return Moment(
-        state=assemble(piece for record in records for piece in record.state),
+        state=assemble_state(piece for record in records for piece in record.state),
         gradients=assemble(piece for record in records for piece in record.gradients),
         calls=[call for record in records for call in record.calls],
         calls_in_halves=any(record.calls_in_halves for record in records),

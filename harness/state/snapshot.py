@@ -70,6 +70,7 @@ class Snapshot:
     # Each rank's value of the buffers that differ between ranks, as BatchNorm's do by design. `values` has rank 0's.
     copies: dict[Key, dict[int, Any]] = field(default_factory=dict)
     forms: dict[Key, Form] = field(default_factory=dict)  # of the nested states, each under its first part's key
+    numbers_vary: bool = False  # whether the same run, at another layout, may number its groups otherwise
 
     def __getitem__(self, key: Key) -> Any:
         return loaded(self.values[key])

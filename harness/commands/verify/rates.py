@@ -26,6 +26,8 @@ def first_parting(first: Recording, resumed: Recording) -> Parting | None:
 
 
 def compare(first: Recording, resumed: Recording, position: int) -> Parting | None:
+    if first.layout != resumed.layout and any(run.ranks[0].joined.regroups for run in (first, resumed)):
+        return _compare_without_groups(first, resumed, position)
     pairs = counterparts(first, resumed, position)
     ranks = [rank for rank, (due, got) in enumerate(pairs) if not _are_equal(due.rates, got.rates)]
     if not ranks:
@@ -42,6 +44,22 @@ def compare(first: Recording, resumed: Recording, position: int) -> Parting | No
     ]
     values = _shown(differences[0].actual, differences[0].expected)
     return Parting(due.step, f"in {where}, {_cause(first, resumed, got, values)}", differences, is_about_rates=True)
+
+
+def _compare_without_groups(first: Recording, resumed: Recording, position: int) -> Parting | None:
+    """Each stage has only the groups of its own layers, so this compares the rates that the ranks have between them."""
+    due, got = (
+        sorted({rate for rank in run.ranks for rate in rank.compared[position].rates}) for run in (first, resumed)
+    )
+    if _are_equal(due, got):
+        return None
+    update = resumed.ranks[0].compared[position]
+    cause = f"the groups' rates are {got}, where {due} were due"
+    if len(due) == len(got):
+        one, other = next(pair for pair in zip(due, got, strict=True) if not _are_equal([pair[0]], [pair[1]]))
+        cause = _cause(first, resumed, update, _shown(other, one))
+    difference = Difference(names.OPTIMIZER, "lr", expected=due, actual=got)
+    return Parting(update.step, f"in step {update.step}, {cause}", [difference], is_about_rates=True)
 
 
 def ticking_otherwise(first: Recording, resumed: Recording) -> dict[str, tuple[int, int]]:

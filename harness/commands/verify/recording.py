@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from harness.drivers.script.journal import SIDE_MODEL, Joined, Start, Update
+from harness.drivers.script.journal import Joined, Start, Update
 from harness.results import Difference
 from harness.state import names
 
@@ -94,7 +94,7 @@ def counterparts(first: Recording, resumed: Recording, position: int) -> list[tu
 
 def side_model(name: str) -> str:
     """The model that a parameter belongs to. Empty for the main one."""
-    model, separator, _ = name.removeprefix("<extra state of ").partition(SIDE_MODEL)
+    model, separator, _ = name.removeprefix("<extra state of ").partition(names.SIDE_MODEL)
     return model if separator else ""
 
 

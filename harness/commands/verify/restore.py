@@ -14,6 +14,7 @@ from harness.engines.deepspeed.equivalence import compare_states
 from harness.errors import HarnessError
 from harness.results import Comparison, Difference
 from harness.state import names
+from harness.state.groups import assemble_by_members
 from harness.state.names import Key
 from harness.state.records import read_moment
 from harness.state.snapshot import Snapshot
@@ -34,7 +35,7 @@ def check_restore(first: Recording, resumed: Recording) -> Outcome:
 
 
 def _whole_state(run: Recording) -> Snapshot:
-    moment = read_moment(run.folder, START, len(run.ranks))
+    moment = read_moment(run.folder, START, len(run.ranks), assemble_by_members)
     if moment is None:
         raise HarnessError(f"{run.folder}: a rank's state is missing")
     return moment.state

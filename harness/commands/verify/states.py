@@ -77,9 +77,10 @@ def _differences(key: Key, expected: Any, actual: Any) -> list[Difference]:
 
 def _buffers_of_rank_0(first: Recording, resumed: Recording) -> set[tuple[int, Key]]:
     """Only rank 0's BatchNorm statistics are saved, and DDP gives them to every rank in each forward pass anyway."""
-    saved = {key: value for key, value in _by_key(first.ranks[0].start.state).items() if key[1] == names.BUFFER}
+    states = (_by_key(rank.start.state) for rank in reversed(first.ranks))  # each stage's first rank saves its own
+    saved = {key: value for state in states for key, value in state.items() if key[1] == names.BUFFER}
     borrowed = set()
     for rank, (before, after) in enumerate(zip(first.ranks, resumed.ranks, strict=True)):
         own, loaded = _by_key(before.start.state), _by_key(after.start.state)
-        borrowed |= {(rank, key) for key, value in saved.items() if own.get(key) != value == loaded.get(key)}
+        borrowed |= {(rank, key) for key, value in saved.items() if own.get(key, value) != value == loaded.get(key)}
     return borrowed

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.drivers.script import unhooked
-from harness.drivers.script.journal import SIDE_MODEL
-from harness.engines.deepspeed import cpu_adam, internals
+from harness.engines.deepspeed import cpu_adam, internals, placement
 from harness.engines.deepspeed.capture import Capture
 from harness.engines.torch.capture import TorchCapture, unwrapped
 from harness.engines.torch.fsdp_internals import degrees, named_shards
 from harness.scenario.layout import Layout as ScenarioLayout
 from harness.state import names
+from harness.state.names import SIDE_MODEL
 from harness.state.pieces import Piece
 
 
@@ -48,9 +48,7 @@ class Census:
 
     def layout(self, ranks: int) -> Layout:
         if engines := self._training_engines():
-            tp = engines[0].mp_world_size
-            name = f"ZeRO-{int(engines[0].zero_optimization_stage())} DP{ranks // tp}"
-            return Layout("DeepSpeed", name if tp == 1 else f"{name} TP{tp}")
+            return Layout("DeepSpeed", str(placement.layout_of(engines[0])))
         if sharded := max(filter(None, map(degrees, self._roots())), default=None):
             tp = ranks // sharded.dp
             return Layout("PyTorch", str(ScenarioLayout(0, sharded.dp, tp, engine="fsdp2", replicas=sharded.replicas)))
@@ -134,7 +132,7 @@ class Census:
         """Each module that is part of no other. Of one around an engine's model, the other parts."""
         modules = [module for module in self._alive(torch.nn.Module) if "_modules" in vars(module)]
         parts = {id(child) for module in modules for child in module.children()}
-        in_engines = {id(part) for engine in self._engines.values() for part in engine.module.modules()}
+        in_engines = {id(part) for engine in self._engines.values() for part in placement.all_modules(engine)}
         outermost = [unwrapped(module) for module in modules if id(module) not in parts]
         return list({id(root): root for module in outermost for root in _outside(module, in_engines)}.values())
 

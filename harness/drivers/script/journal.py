@@ -13,7 +13,6 @@ SITE = Path(__file__).parent / "site"
 UNWATCHED = "unwatched.txt"  # why some process could not load the hooks
 COPIED = "copied"  # the save has been copied, and the ranks may go on
 START = "start"  # the moment of the whole state: at the save, or before the first resumed step
-SIDE_MODEL = ": "  # between the name of a model other than the first and the name of its parameter
 CPU_GENERATOR, CUDA_GENERATOR = "CPU generator", "CUDA generator"
 PYTHON_GENERATOR, NUMPY_GENERATOR = "Python generator", "NumPy generator"
 # A signal that no training stack uses. It makes a rank write down its stack.
@@ -51,6 +50,7 @@ class Joined:
     device: str
     versions: dict[str, str]
     fixes: list[str]
+    regroups: bool = False  # whether its optimizer's groups depend on the layout, as with experts or a pipeline
 
 
 @dataclass

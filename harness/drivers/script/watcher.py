@@ -229,7 +229,8 @@ class Watcher:
         self._has_joined, self._first_weights = True, digests.of_weights(state)
         versions = {name: str(sys.modules[name].__version__) for name in _PACKAGES if name in sys.modules}
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
-        self._write(journal.Joined(_rank(), _ranks(), *self.census.layout(_ranks()), device, versions, self._fixes))
+        layout, regroups = self.census.layout(_ranks()), any(piece.part for piece in state)
+        self._write(journal.Joined(_rank(), _ranks(), *layout, device, versions, self._fixes, regroups))
 
     def _start(self, state: list[Piece]) -> None:
         self._start_step, self._stepped = self._step, set()

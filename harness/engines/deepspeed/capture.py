@@ -13,9 +13,9 @@ from harness.errors import HarnessError
 from harness.optimizers import COUNTS
 from harness.state import names
 from harness.state.forms import form_of
-from harness.state.groups import in_groups
+from harness.state.groups import assemble_by_members, in_groups
 from harness.state.modules import module_values, persistent_buffers
-from harness.state.pieces import Piece, assemble
+from harness.state.pieces import Piece
 from harness.state.snapshot import Region, Snapshot, scheduler_fields
 from harness.state.values import parts_of
 
@@ -137,4 +137,4 @@ def snapshot(engine: Any) -> Snapshot:
     ]
     by_rank: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(by_rank, own)
-    return assemble(piece for pieces in by_rank for piece in pieces)
+    return assemble_by_members(piece for pieces in by_rank for piece in pieces)

@@ -8,6 +8,7 @@ from typing import Any
 from harness.deepspeed_names import is_setting
 from harness.results import Comparison
 from harness.state.compare import compare_snapshots
+from harness.state.groups import numbered_like
 from harness.state.names import KERNEL_CHOICES, Key, is_group
 from harness.state.snapshot import Snapshot
 
@@ -20,6 +21,9 @@ _KEPT_ELSEWHERE = "decoupled_weight_decay"
 
 def compare_states(expected: Snapshot, actual: Snapshot, initial: Snapshot | None = None) -> Comparison:
     """Bit-exact, but for what says nothing of the run."""
+    if expected.numbers_vary or actual.numbers_vary:
+        expected = numbered_like(expected, expected)
+        actual = numbered_like(actual, expected)
     first = replace(expected, values=comparable(expected.values, actual.values))
     return compare_snapshots(first, replace(actual, values=comparable(actual.values, expected.values)), initial)
 

@@ -34,8 +34,8 @@ class Getters:
         sizes = {p: math.prod(shape) for p, (shape, _) in capture.placements.items() if p.requires_grad}
         asked = [parameter for parameter, size in sizes.items() if size]
         self.not_compared: list[str] = []
-        degrees = placement.degrees(capture.engine)
-        if getattr(capture.engine.optimizer, "round_robin_gradients", False) and degrees["dp"] * degrees["sp"] > 1:
+        layout = placement.layout_of(capture.engine)
+        if getattr(capture.engine.optimizer, "round_robin_gradients", False) and layout.partitions_state:
             asked = []
             self.not_compared.append(
                 "what DeepSpeed's safe_get_full_* functions give: under round_robin_gradients that is other "

@@ -9,6 +9,7 @@ import torch
 
 from harness.engines.deepspeed import internals
 from harness.errors import HarnessError
+from harness.scenario.layout import Layout
 from harness.state.snapshot import Shard
 
 _LOCAL_EXPERTS = "deepspeed_moe.experts.deepspeed_experts."
@@ -61,9 +62,9 @@ class GlobalNames:
 
 
 def part_of_model(engine: Any) -> tuple[int, ...]:
-    """The same on the ranks that hold the same layers and the same experts."""
-    stage = engine.stage_id if engine.pipeline_parallelism else 0
-    return (stage, *(layer.first for layer in expert_layers(engine.module)))
+    """The same on the ranks that hold the same layers and the same experts. Empty if the model has no parts."""
+    stage = [engine.stage_id] if engine.pipeline_parallelism else []
+    return (*stage, *(layer.first for layer in expert_layers(engine.module)))
 
 
 def placements(engine: Any, names: dict[Any, str]) -> dict[Any, tuple[tuple[int, ...], Shard | None]]:
@@ -83,14 +84,21 @@ def placements(engine: Any, names: dict[Any, str]) -> dict[Any, tuple[tuple[int,
     return found
 
 
-def degrees(engine: Any) -> dict[str, int]:
-    """Of each kind of parallelism, as the engine's process groups have them."""
+def layout_of(engine: Any) -> Layout:
+    """As the engine's process groups have it. The accumulation is left out."""
     sp = getattr(engine, "sequence_parallel_size", 1)
     expert_groups = [layer.group for layer in expert_layers(engine.module)]
-    return {
-        "dp": torch.distributed.get_world_size(engine.seq_data_parallel_group) // sp,
-        "tp": internals.tp_rank_and_size(engine)[1],
-        "ep": max(map(torch.distributed.get_world_size, expert_groups), default=1),
-        "pp": engine.num_stages if engine.pipeline_parallelism else 1,
-        "sp": sp,
-    }
+    return Layout(
+        int(engine.zero_optimization_stage()),
+        dp=torch.distributed.get_world_size(engine.seq_data_parallel_group) // sp,
+        tp=internals.tp_rank_and_size(engine)[1],
+        ep=max(map(torch.distributed.get_world_size, expert_groups), default=1),
+        pp=engine.num_stages if engine.pipeline_parallelism else 1,
+        sp=sp,
+    )
+
+
+def all_modules(engine: Any) -> list[torch.nn.Module]:
+    """With the layers of a pipeline's other stages, if they were given to it already built. Those are never used."""
+    layers = [layer for layer in getattr(engine.module, "_layer_specs", ()) if isinstance(layer, torch.nn.Module)]
+    return [module for root in (engine.module, *layers) for module in root.modules()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -210,12 +211,10 @@ class DeepSpeedRank:
         return {name: parameter for parameter, name in placement.GlobalNames(self._given).of_parameters.items()}
 
     def _require_as_declared(self, engine: Any) -> None:
-        degrees = placement.degrees(engine)
-        found = {"zero": engine.zero_optimization_stage(), **degrees, "dtype": engine.get_data_types()[0]}
-        declared = {key: getattr(self.phase, key) for key in ("zero", *degrees)} | {"dtype": self.task.dtype}
-        for key, value in declared.items():
-            if found[key] != value:
-                raise HarnessError(f"the engine has {key} {found[key]}, and the scenario says {value}")
+        found = f"{placement.layout_of(engine)} in {engine.get_data_types()[0]}"
+        declared = f"{replace(self.phase.layout, accumulate=1)} in {self.task.dtype}"
+        if found != declared:
+            raise HarnessError(f"the engine is {found}, and the scenario says {declared}")
 
     def _require_whole_model(self, engine: Any) -> None:
         """A parameter that no rank has would be missing from every record alike."""
