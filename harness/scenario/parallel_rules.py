@@ -136,6 +136,8 @@ def _check_phase_with_experts(scenario: Scenario, index: int) -> None:
     if bool(setting(config, "expert_parallel.enabled", is_autoep)) != is_autoep:
         cause = "AutoEP renames and splits the experts' weights, so every phase must use it or none"
         raise Problem(place, cause if is_autoep else "AutoEP is for Transformers' models; 'ep' alone spreads 'moe'")
+    if is_autoep and (size := setting(config, "expert_parallel.autoep_size", phase.ep)) != phase.ep:
+        raise Problem(place, f"the raw config's autoep_size is {size}, and phase {index} has ep {phase.ep}")
     for key, default in _ROUTING_DEFAULTS.items():
         if setting(config, f"expert_parallel.{key}", default) != default:
             raise Problem(place, f"the reference is the model as Transformers has it, which {key} would change")

@@ -66,6 +66,7 @@ def test_scheduler_parameters(name):
         {"type": "mlp"},
         {"type": "mlp", "sizes": [3, 1]},
         {"type": "transformer"},
+        {"type": "moe", "experts": 3, "layers": 2, "hidden": 4},
         {"type": "transformer", "hidden": 12, "heads": 6, "kv_heads": 2, "layers": 3, "tied": True},
         {"type": "tensors", "shapes": [[2, 3], [], [0], [2, 1, 2]], "tied": True, "buffers": True},
     ],

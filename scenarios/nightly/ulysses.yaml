@@ -1,0 +1,14 @@
+description: Ulysses at every stage, with more SP ranks than KV heads, and beside DP.
+marks: [nightly]
+model:
+  type: hf
+  config: {model_type: llama, hidden_size: 16, intermediate_size: 24, num_hidden_layers: 1, num_attention_heads: 4, num_key_value_heads: 2, vocab_size: 47}
+optimizer: {type: adamw, lr: 1e-2}
+clip: 0.05
+phases:
+  - {zero: 0, dp: 2, sp: 2, steps: 2, accumulate: 2}
+  - {zero: 2, dp: 1, steps: 1}
+  - {zero: 1, dp: 1, sp: 4, steps: 1}
+matrix:
+  phases.0.zero: [0, 1, 2, 3]
+  precision: [fp32, bf16]
