@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from pathlib import Path
 from typing import Any
 
 from harness.errors import CheckpointError
-from harness.formats import expert_names
+from harness.formats import expert_names, ties
 from harness.formats.contents import Checkpoint
 from harness.formats.files import pickles
 from harness.formats.files.stored import Stored
@@ -87,7 +86,8 @@ def join_files(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     header, by_rank = checkpoint.header, [dict[str, Any]() for _ in range(checkpoint.ep)]
     if checkpoint.zero == 3:  # their weights are in the shards alone
         return by_rank
-    module = header["module"] = copy.copy(header["module"])
+    module = header["module"]
+    ties.tie_again(module, ties.second_names(header))
     autoep = {layer["moe_layer_id"]: layer for layer in expert_names.autoep_layers(header)}
     for layer, count in enumerate(header["num_experts"]):
         if count % checkpoint.ep or checkpoint.dp % checkpoint.ep:

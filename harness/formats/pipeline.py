@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import CheckpointError
+from harness.formats import ties
 from harness.formats.contents import Checkpoint
 from harness.formats.diffing import trees
 from harness.formats.files import pickles
@@ -59,6 +60,7 @@ def join_layers(checkpoint: Checkpoint, layers: Layers) -> None:
     module = under_live_names(module, set(buffers))
     for stage in stages:
         stage.update(module=module, buffer_names=buffers)
+        ties.tie_again(module, ties.second_names(stage))
     if all(STAMP in stage for stage in stages):
         frozen = [name for stage in stages for name in stage[STAMP]["frozen"]]
         checkpoint.header[STAMP] = checkpoint.header[STAMP] | {"frozen": list(dict.fromkeys(frozen))}

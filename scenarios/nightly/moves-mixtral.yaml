@@ -2,7 +2,7 @@ description: Mixtral under AutoEP moves between EP degrees, DP sizes and stages.
 marks: [nightly]
 model:
   type: hf
-  config: {model_type: mixtral, hidden_size: 16, intermediate_size: 12, num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 2, vocab_size: 23, num_local_experts: 4}
+  config: {model_type: mixtral, hidden_size: 16, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 2, vocab_size: 23, num_local_experts: 4}
 optimizer: {type: adamw, lr: 1e-2}
 scheduler: {type: "transformers:get_scheduler", name: linear, num_warmup_steps: 0, num_training_steps: 8}
 clip: 0.05

@@ -2,7 +2,7 @@ description: Qwen3-MoE under AutoEP, in bf16, moves between EP degrees, DP sizes
 marks: [nightly]
 model:
   type: hf
-  config: {model_type: qwen3_moe, hidden_size: 16, moe_intermediate_size: 12, intermediate_size: 12, num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 1, head_dim: 8, vocab_size: 23, num_experts: 4, num_experts_per_tok: 2}
+  config: {model_type: qwen3_moe, hidden_size: 16, moe_intermediate_size: 8, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 1, head_dim: 8, vocab_size: 23, num_experts: 4, num_experts_per_tok: 2}
 optimizer: {type: adamw, lr: 1e-2}
 scheduler: {type: "transformers:get_scheduler", name: linear, num_warmup_steps: 0, num_training_steps: 8}
 precision: bf16

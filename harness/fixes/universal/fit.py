@@ -113,7 +113,9 @@ class Fit:
         absent += [name for p, name in self.names.items() if self._is_frozen(p) and name not in self.states]
         if absent:
             raise self._misfit(f"it has nothing for {absent[0]}. {_NOT_STRICT}")
-        if extra := self._unwanted(self.states, {*map(self.placement.name_of, buffers), *self.all_names}):
+        shared = (name for name, _ in self.engine.module.named_buffers(remove_duplicate=False))
+        live = {*map(self.placement.name_of, shared if self.is_regrouped else buffers), *self.all_names}
+        if extra := self._unwanted(self.states, live):
             raise self._misfit(f"it has {extra[0]}, which the model does not have. {_NOT_STRICT}")
 
     def _unwanted(self, saved: Iterable[str], live: Container[str]) -> list[str]:

@@ -20,6 +20,7 @@ def save_model_file(
     if engine.pipeline_parallelism:
         ties = placement.tied_layers(engine)
         stamp |= {"layers": saved_layers(engine), "tied_layers": ties, "frozen": _frozen(engine)}
+        stamp["second_names"] = _second_names(engine)
     stamps = {STAMP: stamp} if stamp else {}
     return upstream(engine, folder, tag, client_state=dict(client_state or {}) | stamps, **keywords)
 
@@ -36,6 +37,12 @@ def _frozen(engine: Any) -> list[str]:
     return [name for name, parameter in engine.module.named_parameters() if not parameter.requires_grad]
 
 
+def _second_names(engine: Any) -> dict[str, str]:
+    firsts = {parameter: name for name, parameter in engine.module.named_parameters()}
+    named = engine.module.named_parameters(remove_duplicate=False)
+    return {name: firsts[parameter] for name, parameter in named if name != firsts[parameter]}
+
+
 def saved_layers(engine: Any) -> list[int]:
     """Those of this stage's layers that get a file."""
     functions = enumerate(engine.module.forward_funcs, engine.module._local_start)
@@ -48,7 +55,8 @@ def save_with_experts(
     """At ZeRO-0 each EP rank saves its optimizer in a file of its own, which says nothing of the rank or the step."""
     if engine.zero_optimization():
         return upstream(engine, folder, tag, client_state=client_state or {}, **keywords)
-    stamp, rank = _names(engine) | {"ep": placement.ep_degree(engine)}, placement.ep_rank(engine)
+    stamp, rank = _names(engine), placement.ep_rank(engine)
+    stamp |= {"ep": placement.ep_degree(engine), "second_names": _second_names(engine)}
     own_file, save = engine._get_optimizer_ckpt_name(folder, tag, rank), engine.checkpoint_engine.save
 
     def stamped(state_dict: Any, path: str) -> Any:

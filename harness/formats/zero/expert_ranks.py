@@ -29,8 +29,8 @@ OTHER_EXPERTS = "experts that are neither MoE's nor AutoEP's"
 
 
 def read_experts(checkpoint: Checkpoint, models: Shards, files: Shards, strict: bool) -> TpRankState:
-    dense = {name: value for name, value in checkpoint.header["module"].items() if not _is_experts(checkpoint, name)}
     by_rank = experts.join_files(checkpoint)
+    dense = {name: value for name, value in checkpoint.header["module"].items() if not _is_experts(checkpoint, name)}
     shards = optimizer_states(files)
     agreement.check_shard_counts(shards)
     if checkpoint.zero == 3:

@@ -1,0 +1,16 @@
+description: AutoEP that was saved at ZeRO-0 is converted.
+marks: [nightly]
+model:
+  type: hf
+  config: {model_type: mixtral, hidden_size: 16, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 2, vocab_size: 23, num_local_experts: 4}
+optimizer: {type: adamw, lr: 1e-2}
+phases:
+  - {zero: 0, dp: 2, ep: 2, steps: 1}
+  - {zero: 1, dp: 1, steps: 1}
+matrix: {fixes: [none, all]}
+expect:
+  reason: The stock converter takes the optimizer files of ZeRO-0's EP ranks for ZeRO's shards.
+  versions: ">=0.18.2"
+  error: "KeyError: 'optimizer_state_dict'"
+  inside: _get_zero_stage
+  unless: universal

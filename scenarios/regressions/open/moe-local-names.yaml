@@ -1,0 +1,13 @@
+description: MoE is converted at EP 1 and loaded at EP 2.
+model: {type: moe}
+optimizer: {type: adamw, lr: 1e-2}
+phases:
+  - {zero: 2, dp: 1, steps: 1}
+  - {zero: 2, dp: 2, ep: 2, steps: 1}
+matrix: {fixes: [none, all]}
+expect:
+  reason: The universal loader looks for an expert of MoE by its number on the rank, so every EP rank silently loads the first experts and the rest are lost.
+  versions: ">=0.18.2"
+  check: restore
+  state: exp_avg
+  unless: universal

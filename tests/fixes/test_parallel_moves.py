@@ -1,0 +1,117 @@
+"""Experts and pipelines move with their buffers, extra states, frozen weights, groups and schedules."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from parallel_runs import build, differing, held, step
+from plain_training import on_ranks, warnings_of_fixes
+
+import harness
+import harness.fixes
+
+BF16 = {"bf16": {"enabled": True}}
+DATA_FIRST = {"use_data_before_expert_parallelism": True}
+
+
+def move(folder, source, targets):
+    """What differs after each load, directly and from a conversion; and what `diff` finds in a save from there."""
+    harness.fixes.apply()
+    engine = build(**source)
+    step(engine)
+    step(engine)
+    engine.save_checkpoint(folder / "first", tag="native")
+    saved, found = held(engine), {}
+    if dist.get_rank() == 0:
+        harness.convert(folder / "first" / "native", folder / "first" / "converted")
+    dist.barrier()
+    for index, target in enumerate(targets):
+        for tag in ("native", "converted"):
+            engine = build(seed=1, universal=tag == "converted", **target)
+            with warnings_of_fixes() as warned:
+                engine.load_checkpoint(str(folder / "first"), tag=tag)
+            found[index, tag] = differing(saved, held(engine)) + warned
+        engine.save_checkpoint(folder / str(index), tag="native")
+        if dist.get_rank() == 0 and target.get("pp") != 0 != source.get("pp"):  # a Sequential has other names
+            comparison = harness.diff(folder / "first" / "native", folder / str(index) / "native")
+            found[index, "diff"] = list(map(str, comparison.differences))
+        step(engine)
+    return {key: own for key, own in found.items() if own}
+
+
+def nightly(*values):
+    return pytest.param(*values, marks=pytest.mark.nightly)
+
+
+@pytest.mark.parametrize(
+    ("source", "targets"),
+    [
+        ({"zero": 2, "ep": 2, "group_size": 40}, [{"zero": 2, "ep": 2, "group_size": 40}, {"zero": 0, "ep": 1}]),
+        nightly({"zero": 0, "ep": 2}, [{"zero": 0, "ep": 1}, {"zero": 1, "ep": 1, "group_size": 80}]),
+        nightly({"zero": 1, "ep": 1}, [{"zero": 0, "ep": 2}, {"zero": 1, "ep": 2}]),
+        ({"zero": 0, "pp": 2}, [{"zero": 0, "pp": 2, "edges": [0, 5, 7]}, {"zero": 2, "pp": 0}]),
+        nightly({"zero": 1, "pp": 2}, [{"zero": 1, "pp": 2, "edges": [0, 5, 7]}, {"zero": 0, "pp": 1}]),
+        nightly({"zero": 0, "pp": 0}, [{"zero": 0, "pp": 2}, {"zero": 1, "pp": 1}]),
+        nightly({"zero": 0, "pp": 1, **BF16}, [{"zero": 0, "pp": 1, **BF16}, {"zero": 0, "pp": 2, **BF16}]),
+    ],
+)
+def test_everything_crosses(session, tmp_path, source, targets):
+    assert on_ranks(session, move, tmp_path, source, targets) == {}
+
+
+def save(folder, layout, fixes="all"):
+    harness.fixes.apply(fixes)
+    engine = build(**layout)
+    step(engine)
+    engine.save_checkpoint(folder, tag="native")
+    return held(engine)
+
+
+def load(folder, layout):
+    harness.fixes.apply()
+    engine = build(seed=1, **layout)
+    engine.load_checkpoint(str(folder))
+    return held(engine)
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(("first", "second"), [(DATA_FIRST, {}), ({}, DATA_FIRST)])
+def test_experts_move_between_the_two_orders_of_ranks(session, tmp_path, first, second):
+    saved = on_ranks(session, save, tmp_path, {"zero": 1, "ep": 2, **first}, ranks=4)
+    assert differing(saved, on_ranks(session, load, tmp_path, {"zero": 1, "ep": 2, **second}, ranks=4)) == []
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("layout", [{"zero": 1}, {"zero": 0, **BF16}])
+def test_a_pipeline_that_stock_deepspeed_saved_moves(session, tmp_path, layout):
+    """Nothing in it says which layers are tied. Stock hangs where the stages' groups differ, so there is one."""
+    saved = on_ranks(session, save, tmp_path, {"pp": 1, **layout}, "none")
+    assert differing(saved, on_ranks(session, load, tmp_path, layout | {"zero": 1, "pp": 0})) == []
+
+
+def load_into_stock(folder):
+    save(folder, {"zero": 1, "ep": 1})
+    if dist.get_rank() == 0:
+        harness.convert(folder / "native", folder / "converted")
+    dist.barrier()
+    harness.fixes.revert()
+    with pytest.raises(FileNotFoundError, match=r"deepspeed_experts\.0\.weight"):
+        build(1, ep=2, universal=True).load_checkpoint(str(folder))
+
+
+@pytest.mark.nightly
+def test_the_stock_loader_cannot_take_our_experts_for_a_ranks_own(session, tmp_path):
+    on_ranks(session, load_into_stock, tmp_path)
+
+
+def refusal_of_a_new_buffer(folder):
+    save(folder, {"zero": 0, "pp": 0})
+    engine = build(0, pp=2)
+    if engine.is_last_stage():
+        engine.module.get_submodule("4").register_buffer("new", torch.zeros(1))
+    with pytest.raises(harness.CheckpointError) as raised:
+        engine.load_checkpoint(str(folder))
+    return str(raised.value)
+
+
+def test_the_first_stage_raises_what_only_the_last_one_finds(session, tmp_path):
+    assert "it has nothing for 4.new" in on_ranks(session, refusal_of_a_new_buffer, tmp_path)
