@@ -11,7 +11,7 @@ import harness
 from harness.formats.files import pickles
 from harness.formats.reading import open_checkpoint
 
-REFUSED = {f"0.20.3/{run}" for run in ("pipeline", "experts", "zero0-awkward")}
+REFUSED = {"0.20.3/pipeline-zero0", "0.20.3/zero0-awkward"}
 SAVES = [(run, step) for run, recipe in MANIFEST.items() if run not in REFUSED for step in recipe["saves"]]
 
 
@@ -39,14 +39,15 @@ def test_plain_torch_reads_each_state_from_its_own_file(run, tmp_path):
             assert archive.testzip() is None
 
 
-def test_a_folder_of_format_1_still_opens():
-    assert_holds(run_folder("zero1-nadam-fixed") / "ours", "zero1-nadam-fixed")
+@pytest.mark.parametrize("run", ["zero1-nadam-fixed", "experts-zero2", "pipeline-zero0-fixed"])
+def test_a_folder_of_format_1_still_opens(run):
+    assert_holds(run_folder(run) / "ours", run)
 
 
-@pytest.mark.parametrize("run", ["zero2", "zero3", "zero2-tp"])
+@pytest.mark.parametrize("run", ["zero2", "zero3", "zero2-tp", "mixtral-zero2", "mixtral-zero3"])
 def test_adams_tensors_equal_the_stock_converters(run, tmp_path):
     ours, stock = harness.convert(saved(run), tmp_path / "universal"), run_folder(run) / "stock"
-    files = sorted(stock.glob("zero/*/*.pt"))
+    files = sorted(file for file in stock.glob("zero/*/*.pt") if ".gate.gate." not in str(file))  # a second name
     assert {file.stem for file in files} >= {"fp32", "exp_avg", "exp_avg_sq"}
     for file in files:
         contents = (torch.load(path, weights_only=True) for path in (file, ours / file.relative_to(stock)))
@@ -85,3 +86,4 @@ def test_the_manifest_says_what_produced_each_run():
         checkpoint, recipe = open_checkpoint(saved(run, step)), MANIFEST[run]
         found = (checkpoint.header["ds_version"], checkpoint.zero, checkpoint.dp, checkpoint.tp)
         assert found == (recipe["deepspeed"], recipe["zero"], recipe["dp"], recipe["tp"])
+        assert (checkpoint.ep or 1, checkpoint.pp or 1) == (recipe.get("ep", 1), recipe.get("pp", 1))

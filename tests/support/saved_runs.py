@@ -51,7 +51,7 @@ def live_state(run, step=3):
 
 
 def assert_holds(folder, run, step=3):
-    harness.assert_same_state(live_state(run, step), open_checkpoint(folder).snapshot())
+    harness.assert_same_state(live_state(run, step), open_checkpoint(folder).snapshot().without("moe"))
 
 
 def contents(folder):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from harness.errors import CheckpointError
-from harness.formats import expert_names, experts, pipeline
+from harness.formats import expert_names, experts, pipeline, ties
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.files import pickles, tensor_file
 from harness.formats.files.stand_ins import with_tensors
@@ -87,6 +87,8 @@ def _stock_keys(checkpoint: Checkpoint, saved: dict[str, Any]) -> list[Key]:
     group_of = {flat: index for index, group in enumerate(saved["param_groups"]) for flat in group["params"]}
     if checkpoint.ep > 1 and not checkpoint.stacked:
         raise unknown_layout(checkpoint.folder, "MoE layers that the stock converter has named by the rank")
+    if checkpoint.ep:
+        ties.tie_again(checkpoint.header["module"], ties.second_names(checkpoint.header))
     if checkpoint.pp:  # it leaves the layers' files behind
         pipeline.read_stages(checkpoint)
         pipeline.join_layers(checkpoint, {})

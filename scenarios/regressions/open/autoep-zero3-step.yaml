@@ -10,8 +10,8 @@ phases:
   - {zero: 3, dp: 2, ep: 2, steps: 1}
 matrix: {fixes: [none, all]}
 expect:
-  reason: AutoEP's experts are a sub-group of their own at ZeRO-3, and the universal loader gives all sub-groups one step count, which each advances.
+  reason: AutoEP's experts are a sub-group of their own at ZeRO-3, and the universal loader gives all sub-groups the first one's options and one step count, which each advances.
   versions: ">=0.18.2"
-  check: continue
+  check: [restore, continue]
   state: step
   unless: universal

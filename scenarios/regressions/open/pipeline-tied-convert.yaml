@@ -1,6 +1,6 @@
 description: A pipeline whose stages partition a tied layer differently is converted.
 marks: [nightly]
-model: {type: transformer, hidden: 8, heads: 2, layers: 1, vocab: 101, tied: true}
+model: {type: transformer, hidden: 8, heads: 2, layers: 2, vocab: 101, tied: true}
 optimizer: {type: adamw, lr: 1e-2}
 phases:
   - {zero: 1, dp: 2, pp: 2, steps: 1}
