@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from harness.state.snapshot import Snapshot
 
 CHECKPOINT = "<checkpoint>"
+ACROSS_ENGINES = " across engines: "  # between what is not compared for that reason, and the rest of the reason
 
 
 @dataclass

@@ -38,7 +38,8 @@ def run_conversion(paths: PhasePaths, folder: Path) -> list[str]:
         else:
             with under_test("converting with the stock converter"):
                 notes += stock_converter.convert(paths.native, paths.universal)
-    return notes
+    # The converter cannot know that the run has no scheduler to miss.
+    return [note for note in notes if scenario.scheduler or "no scheduler" not in note]
 
 
 def _convert(source: Path, destination: Path, **options: Any) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from harness.checks.evidence import ACROSS_ENGINES
 from harness.deepspeed_names import is_setting
 from harness.engines.torch.capture import CALLS_OF_A_SCHEDULER
 from harness.optimizers import family_of
@@ -23,7 +24,7 @@ from harness.state.names import Key
 from harness.state.snapshot import Snapshot
 from harness.state.values import leaves
 
-_ONE_ENGINE = "only one of the two engines has it"
+ONE_ENGINE = "only one of the two engines has it"
 _RATES = ("lr", "initial_lr")
 _KERNEL = "it chooses a kernel, and each engine has its own"
 
@@ -51,8 +52,9 @@ def compare_with_files(scenario: Scenario, crosses: bool, saved: Snapshot, read:
     """`read` is a DCP folder, or was made from one. `crosses` says that it was converted for the other engine."""
     read = _labelled_like(saved, read)
     aside = _without_meaning(scenario.optimizer, saved, read) if crosses else {}
-    # Every reader fills these in.
-    aside |= {key: "" for key in read.values if key not in saved.values and _is_deepspeeds_own(key)}
+    # What a reader or the converter fills in. `restore` names it, if an engine takes it.
+    added = [key for key in read.values if key not in saved.values]
+    aside |= {key: "" for key in added if _is_deepspeeds_own(key) or (names.is_group(key[0]) and key in aside)}
     # DCP stores no mapping that is empty, such as those in which LambdaLR keeps its functions' attributes.
     scheduler = {key: value for key, value in saved.values.items() if key[0] == names.SCHEDULER}
     aside |= {key: "" for key, value in scheduler.items() if not list(leaves(value))}
@@ -63,7 +65,7 @@ def compare_scripts(saved: Snapshot, loaded: Snapshot) -> Comparison:
     """Of two runs of a script. Only DeepSpeed keeps working weights, and they are its master weights, rounded."""
     aside = _without_meaning([], saved, loaded)
     for state in (saved, loaded):
-        aside |= {key: _ONE_ENGINE for key in state.values if key[1] == names.WORKING}
+        aside |= {key: ONE_ENGINE for key in state.values if key[1] == names.WORKING}
     return _compare_the_rest(saved, loaded, aside | {(names.SCHEDULER, CALLS_OF_A_SCHEDULER): ""}, compare_snapshots)
 
 
@@ -77,9 +79,14 @@ def _compare_the_rest(
 
     comparison = compare(rest(expected), rest(actual))
     for reason in filter(None, dict.fromkeys(aside.values())):
-        listed = sorted({state for (_, state), own in aside.items() if own == reason})
-        comparison.not_compared.append(f"{', '.join(listed)} across engines: {reason}")
+        listed = sorted({_in_words(key, reason) for key, own in aside.items() if own == reason})
+        comparison.not_compared.append(f"{', '.join(listed)}{ACROSS_ENGINES}{reason}")
     return comparison
+
+
+def _in_words(key: Key, reason: str) -> str:
+    """Another group's option of that name may well be compared."""
+    return f"{key[0].strip('<>')}'s {key[1]}" if names.is_group(key[0]) and reason == ONE_ENGINE else key[1]
 
 
 def _without_meaning(groups: list[Group], one: Snapshot, other: Snapshot) -> dict[Key, str]:
@@ -89,7 +96,7 @@ def _without_meaning(groups: list[Group], one: Snapshot, other: Snapshot) -> dic
         if names.is_group(key[0]) and key[1] in names.KERNEL_CHOICES:
             aside[key] = _KERNEL
         elif (key not in one.values or key not in other.values) and _may_be_one_sided(groups, key, one):
-            aside[key] = _ONE_ENGINE
+            aside[key] = ONE_ENGINE
     return aside
 
 

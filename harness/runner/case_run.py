@@ -93,7 +93,7 @@ class CaseRun:
         unread = [item for phase in self.phases for item in phase.not_compared]
         if not scenario.getters:
             unread.append("what the engine's getters give: left out by the scenario's `getters`")
-        result.not_compared = list(dict.fromkeys(verdicts.left_out(scenario) + unread + findings.not_compared))
+        result.not_compared = verdicts.without_repeats(verdicts.left_out(scenario) + unread + findings.not_compared)
         verdicts.decide(result, verdicts.applicable(scenario, versions), findings.unchecked(scenario))
         return result
 

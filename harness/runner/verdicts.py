@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from harness.checks import KINDS
+from harness.checks.evidence import ACROSS_ENGINES
 from harness.fixes.registry import active_fixes
 from harness.results import Check, Crash, Result
 from harness.scenario.schema import Expectation, Scenario
@@ -34,6 +35,19 @@ def applicable(scenario: Scenario, versions: Mapping[str, str]) -> list[Expectat
 def left_out(scenario: Scenario) -> list[str]:
     names = [name for name, kind in KINDS.items() if name not in scenario.checks and kind.phases(scenario)]
     return [f"{', '.join(names)}: left out by the scenario's `checks`"] if names else []
+
+
+def without_repeats(not_compared: list[str]) -> list[str]:
+    """Each move between engines sets aside much the same, so there is one item for each reason."""
+    items: dict[str, None] = {}
+    names: dict[str, set[str]] = {}
+    for item in not_compared:
+        listed, separator, reason = item.partition(ACROSS_ENGINES)
+        if separator:
+            names.setdefault(reason, set()).update(listed.split(", "))
+        else:
+            items[item] = None
+    return [*items, *(f"{', '.join(sorted(own))}{ACROSS_ENGINES}{reason}" for reason, own in names.items())]
 
 
 def decide(result: Result, expectations: list[Expectation], unchecked: str | None) -> None:

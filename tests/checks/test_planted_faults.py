@@ -7,6 +7,7 @@ import pytest
 from fixtures.faults import FAULTS
 from fixtures.faults.fault import run
 from fixtures.faults.hosts import HOSTS
+from fixtures.faults.torch_engines import TORCH_HOSTS
 from harness.results import Check, Difference, Result
 
 
@@ -23,7 +24,7 @@ def plantings():
 
 
 def controls():
-    for name, host in HOSTS.items():
+    for name, host in (HOSTS | {f"torch_{name}": host for name, host in TORCH_HOSTS.items()}).items():
         guests = [fault for fault in FAULTS if fault.host == host]
         used = {pair for fault in guests for pair in itertools.product(fault.precisions, fault.kernels)}
         for precision, kernels in sorted(used):

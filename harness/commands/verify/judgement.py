@@ -10,14 +10,10 @@ from harness.commands.verify.ddp_order import apart_from_the_order
 from harness.commands.verify.later_saves import compare_later_saves
 from harness.commands.verify.recording import Outcome, Parting, Recording
 from harness.commands.verify.restore import check_restore
-from harness.errors import HarnessError
 from harness.results import Check, Result
 
 
 def judge(result: Result, first: Recording, resumed: Recording, resume_again: Callable[[], Recording]) -> None:
-    engines = [run.ranks[0].joined.engine for run in (first, resumed)]
-    if engines[0] != engines[1]:
-        raise HarnessError(f"a run saved by {engines[0]} and resumed by {engines[1]} cannot be compared")
     restore, continuation = check_restore(first, resumed), check_continuation(first, resumed)
     if not restore.parting:
         if continuation.parting and continuation.parting.may_be_noise:

@@ -23,7 +23,7 @@ from harness.state.groups import in_groups
 from harness.state.pieces import Piece
 from harness.state.records import Call
 from harness.state.snapshot import Region
-from harness.workload.tasks import Task
+from harness.workload.tasks import Task, describe_parameters
 
 
 class TorchRank:
@@ -36,7 +36,7 @@ class TorchRank:
         self.not_compared: list[str] = []
         self.steps: int | None = None  # as the script counts them, if it does
         self._norm: float | None = None
-        self._keys_read = KeysRead(self.scenario, phase)
+        self._keys_read = KeysRead(self.scenario, phase, describe_parameters(self.model))
         self._on_call: Callable[[Call], None] = lambda call: None
 
     def pieces_of_new_model(self) -> list[Piece]:

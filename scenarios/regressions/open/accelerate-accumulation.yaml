@@ -7,7 +7,8 @@ phases:
 matrix: {fixes: [none, all]}
 expect:
   reason: Accelerate restores its count of micro-batches, so with another accumulation the first step comes early.
-  versions: ">=0.18.2"
+  package: accelerate
+  versions: ">=1.9"
   check: [continue, reference]
   state: gradient
   unless: accelerate-accumulation

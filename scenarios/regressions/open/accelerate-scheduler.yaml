@@ -9,7 +9,8 @@ phases:
 matrix: {fixes: [none, all]}
 expect:
   reason: A scheduler that Accelerate prepares ticks once for each process, so another number of them changes the rate.
-  versions: ">=0.18.2"
+  package: accelerate
+  versions: ">=1.9"
   check: [continue, reference]
   state: lr
   unless: accelerate-scheduler

@@ -1,6 +1,4 @@
 description: Trainer runs its polynomial schedule on its own optimizer at ZeRO-2.
-# Transformers 4 builds the schedule before the wrapper, and has no such defect. The test command runs on that too,
-# and the nightly runs its scenarios on Transformers 5.
 marks: [nightly]
 optimizer: [{params: matrices, type: adamw, lr: 1e-2}, {type: adamw, lr: 1e-3}]
 scheduler: {type: "transformers:get_polynomial_decay_schedule_with_warmup", num_warmup_steps: 0, num_training_steps: 8}
@@ -9,6 +7,7 @@ phases: {zero: 2, dp: 1, steps: 2}
 matrix: {fixes: [none, all]}
 expect:
   reason: Transformers 5's Trainer hands its schedule ZeRO's wrapper, which lacks the defaults that the polynomial one reads.
-  versions: ">=0.18.2"
+  package: transformers
+  versions: ">=5.0"
   error: has no attribute 'defaults'
   unless: optimizer-defaults
