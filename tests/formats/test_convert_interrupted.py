@@ -25,7 +25,7 @@ FULL, KILLED = 3, -signal.SIGKILL
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
-def convert_in_child(source, output, prepare):
+def convert_in_child(source, output, prepare, **target):
     """Returns the exit status of a process that converts after calling `prepare`."""
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -34,7 +34,7 @@ def convert_in_child(source, output, prepare):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(300)
         prepare()
-        conversion.convert(source, output, workers=2, durable=False)
+        conversion.convert(source, output, workers=2, durable=False, **target)
         status = 0
     except HarnessError as error:
         is_clear = str(error).startswith(str(output)) and any(os.strerror(n) in str(error) for n in (28, errno.EFBIG))
