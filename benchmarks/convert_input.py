@@ -30,7 +30,7 @@ class _Tensor(nn.Module):
         return loss + self.weight.square().mean()
 
 
-def _model(width: int, layers: int, vocabulary: int) -> nn.Module:
+def build_model(width: int, layers: int, vocabulary: int) -> nn.Module:
     matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
     block = [*matrices, *((rows,) for rows, _ in matrices), *[(width,)] * 4]
     shapes = [(vocabulary, width), (1024, width), *block * layers, (width,), (width,)]
@@ -42,7 +42,7 @@ def build(rank: int, ranks: int, store: Path, size: str, zero: int, load_univers
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it is compiled
     address = f"file://{store}"
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False, init_method=address, rank=rank, world_size=ranks)
-    model = _model(*SIZES[size])
+    model = build_model(*SIZES[size])
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "zero_optimization": {"stage": zero, "reduce_bucket_size": 10_000_000},

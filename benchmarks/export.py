@@ -47,7 +47,9 @@ def save_with_fsdp2(rank: int, size: str, folder: Path) -> None:
 
 def exporters(work: Path, ours: Path, theirs: Path) -> list[Tool]:
     flags = [str(work), str(theirs), "--tag", "step", "--safe_serialization"]
-    stock = partial(zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict, *flags[:2], safe_serialization=True, tag="step")
+    stock = partial(
+        zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict, *flags[:2], safe_serialization=True, tag="step"
+    )
     return [
         Tool(
             "`--to safetensors`",
