@@ -14,7 +14,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from harness.strategies.groups import layouts
-from harness.strategies.whole import whole_scenarios
+from harness.strategies.kinds import scenarios_of
 
 __all__ = ["group_layouts", "scenarios"]
 
@@ -28,10 +28,15 @@ def group_layouts(*, ranks: int = 2, tp: int = 1) -> st.SearchStrategy[dict[str,
     return layouts(ranks, tp)
 
 
-def scenarios(*, precision: str | None = None, max_ranks: int = 4) -> st.SearchStrategy[dict[str, Any]]:
+def scenarios(
+    *, precision: str | None = None, max_ranks: int = 4, kind: str = "zero"
+) -> st.SearchStrategy[dict[str, Any]]:
     """Whole scenarios: a group layout, with phases, precision, clipping, a schedule and DeepSpeed's own settings.
+
+    `kind` is `zero` for DeepSpeed's stages with DP and TP, `experts`, `pipelines`, or `engines` for runs in which
+    FSDP2 or DDP takes part. The last two have no fp16.
 
     DeepSpeed's compiled kernels are drawn only where there is a C++ compiler, and Accelerate, Transformers and PEFT
     only where they are installed.
     """
-    return whole_scenarios(precision, max_ranks)
+    return scenarios_of(kind, precision, max_ranks)

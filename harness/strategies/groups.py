@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from hypothesis import strategies as st
@@ -36,10 +37,23 @@ _TRANSFORMER_OTHERS = ["*attention.*.bias", "*mlp.*.bias", "*norm.*"]
 
 @st.composite
 def layouts(draw: Draw, ranks: int, tp: int) -> dict[str, Any]:
-    model, is_matrix, empty = _transformer(draw, tp) if tp > 1 else _tensors(draw, ranks)
+    if tp > 1:
+        return with_groups(draw, *draw_transformer(draw, tp))
+    return with_groups(draw, *_tensors(draw, ranks))
+
+
+def with_groups(
+    draw: Draw,
+    model: dict[str, Any],
+    is_matrix: dict[str, bool],
+    empty: Sequence[str] = (),
+    trained: Sequence[str] = (),
+) -> dict[str, Any]:
+    """`is_matrix` has globs that divide the model's parameters among them. Those in `trained` are never frozen."""
     names = draw(st.permutations([name for name in is_matrix if name not in empty]))
     # The first name stays trained and used, so that there is always a gradient.
-    frozen = [name for name in names[1:] if draw(sometimes(3))] if draw(sometimes(3)) else []
+    may_freeze = [name for name in names[1:] if name not in trained]
+    frozen = [name for name in may_freeze if draw(sometimes(3))] if draw(sometimes(3)) else []
     if model["type"] == "tensors" and draw(sometimes(3)):
         model["unused"] = [name for name in names[1:] if draw(sometimes(3))]
     # Each example draws from a few types only, or nearly none would be all Adam or all one type.
@@ -79,7 +93,7 @@ def _tensors(draw: Draw, ranks: int) -> tuple[dict[str, Any], dict[str, bool], l
     return model, is_matrix, [name for name, shape in zip(is_matrix, shapes, strict=True) if 0 in shape]
 
 
-def _transformer(draw: Draw, tp: int) -> tuple[dict[str, Any], dict[str, bool], list[str]]:
+def draw_transformer(draw: Draw, tp: int) -> tuple[dict[str, Any], dict[str, bool]]:
     heads = tp * draw(choice([1, 3, 2, 3]))
     model = {
         "type": "transformer",
@@ -93,4 +107,4 @@ def _transformer(draw: Draw, tp: int) -> tuple[dict[str, Any], dict[str, bool], 
     matrices = [*ATTENTION, "*mlp.*.weight", "embed.weight"]
     if not model["tied"]:
         matrices.append("lm_head.weight")
-    return model, dict.fromkeys(matrices, True) | dict.fromkeys(_TRANSFORMER_OTHERS, False), []
+    return model, dict.fromkeys(matrices, True) | dict.fromkeys(_TRANSFORMER_OTHERS, False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hypothesis import strategies as st
@@ -9,12 +10,12 @@ from hypothesis import strategies as st
 from harness.strategies.drawing import Draw, choice, sometimes
 
 
-def draw_phases(draw: Draw, tp: int, max_ranks: int, precision: str) -> list[dict[str, Any]]:
-    phases = [_draw_phase(draw, tp, max_ranks, precision)]
+def draw_phases(draw: Draw, draw_phase: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
+    phases = [draw_phase()]
     for _ in range(draw(choice([1, 1, 1, 1, 1, 2]))):
         resume = draw(choice(["universal", "universal", "direct", "direct", "native"]))
         is_same = resume == "native" or draw(sometimes(4))
-        phases.append((phases[-1] if is_same else _draw_phase(draw, tp, max_ranks, precision)) | {"resume": resume})
+        phases.append((phases[-1] if is_same else draw_phase()) | {"resume": resume})
     if draw(sometimes(3)):  # a kernel may keep what it has worked out over the earlier steps
         phases[0] = phases[0] | {"steps": draw(st.integers(4, 9))}
     return phases
@@ -35,12 +36,21 @@ def with_changes(draw: Draw, phases: list[dict[str, Any]], frontend: str) -> lis
     return changed
 
 
-def _draw_phase(draw: Draw, tp: int, max_ranks: int, precision: str) -> dict[str, Any]:
+def draw_zero_phase(draw: Draw, tp: int, max_ranks: int, precision: str) -> dict[str, Any]:
     own_tp = draw(choice([tp, 1, tp]))
-    phase = {
-        "zero": draw(choice([2, 3, 1, 0])),
-        "dp": draw(choice([dp for dp in (2, 1, 3, 2, 3, 4) if dp * own_tp <= max_ranks])),
-        "tp": own_tp,
+    zero = draw(choice([2, 3, 1, 0]))
+    return phase_at(draw, {"zero": zero, "dp": draw_dp(draw, max_ranks // own_tp), "tp": own_tp}, precision)
+
+
+def draw_dp(draw: Draw, most: int, multiple_of: int = 1) -> int:
+    return draw(choice([dp for dp in (2, 1, 3, 2, 3, 4) if dp <= most and dp % multiple_of == 0]))
+
+
+def phase_at(draw: Draw, layout: dict[str, int], precision: str, left_alone: Sequence[str] = ()) -> dict[str, Any]:
+    """A phase of DeepSpeed's with that layout, and with some of ZeRO's settings but those in `left_alone`."""
+    phase: dict[str, Any] = {
+        "tp": 1,
+        **layout,
         "accumulate": draw(choice([1, 1, 2, 3])),
         "steps": draw(choice([2, 1, 3])),
     }
@@ -53,7 +63,7 @@ def _draw_phase(draw: Draw, tp: int, max_ranks: int, precision: str) -> dict[str
     if phase["zero"] == 3:
         settings |= {"stage3_param_persistence_threshold": choice([0, 10**5])}
         settings |= {"save_muon_momentum_buffer_in_memory": st.just(True)}
-    zero = {name: draw(values) for name, values in settings.items() if draw(sometimes(6))}
+    zero = {name: draw(values) for name, values in settings.items() if name not in left_alone and draw(sometimes(6))}
     if phase["zero"] == 3 and draw(sometimes(2)):
         zero["sub_group_size"] = draw(choice([1, 10, 40]))
     config: dict[str, Any] = {"zero_optimization": zero} if zero else {}

@@ -12,9 +12,9 @@ def first_refusal(scenario: dict[str, Any]) -> dict[str, str] | None:
     """The `expect` for the first of DeepSpeed's limits that a run meets. Each is pinned in scenarios/reshard."""
     model, groups = scenario["model"], scenario["optimizer"]
     has_attention_group = any(set(group["params"]) <= set(ATTENTION) for group in groups)
-    for phase in scenario["phases"]:
+    for phase in (phase for phase in scenario["phases"] if "zero" in phase):
         has_flat_groups = phase["zero"] or scenario["precision"] != "fp32"
-        if has_attention_group and phase["tp"] > model["kv_heads"] and has_flat_groups:
+        if has_attention_group and phase["tp"] > model.get("kv_heads", 1) and has_flat_groups:
             return {"error": "has no elements on TP rank", "reason": "a group is empty on some TP rank"}
         if refusal := _refusal_of_muon(scenario, phase):
             return refusal

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from harness.strategies.drawing import Draw, choice, is_installed, sometimes
 
 
-def draw_scheduler(draw: Draw, rates: list[float]) -> dict[str, Any]:
+def draw_scheduler(draw: Draw, rates: list[float] | float) -> dict[str, Any]:
     if is_installed("transformers") and draw(sometimes(4)):
         kind = draw(choice(["linear", "cosine", "polynomial_decay"]))
         steps = {"num_warmup_steps": draw(st.integers(0, 3)), "num_training_steps": 40}

@@ -11,7 +11,7 @@ from harness.scenario.settings import offloads_optimizer
 from harness.strategies.drawing import Draw, choice, has_compiler, is_installed, sometimes
 from harness.strategies.groups import MATRICES_ONLY, layouts
 from harness.strategies.hugging_face import draw_hf_layout
-from harness.strategies.phases import draw_phases, with_changes
+from harness.strategies.phases import draw_phases, draw_zero_phase, with_changes
 from harness.strategies.refusals import first_refusal
 from harness.strategies.schedules import draw_scheduler
 
@@ -20,28 +20,33 @@ _FRONTENDS = choice(["deepspeed"] * 12 + ["accelerate", "trainer"])
 
 
 @st.composite
-def whole_scenarios(draw: Draw, precision: str | None, max_ranks: int) -> dict[str, Any]:
-    precision = precision or draw(choice(["fp32", "bf16", "fp16"]))
+def zero_scenarios(draw: Draw, precision: str, max_ranks: int) -> dict[str, Any]:
     tp = draw(choice([1] * 10 + [degree for degree in (2, 2, 3) if degree <= max_ranks]))
-    phases = draw_phases(draw, tp, max_ranks, precision)
+    phases = draw_phases(draw, lambda: draw_zero_phase(draw, tp, max_ranks, precision))
     is_hf = draw(sometimes(12)) and tp == 1 and is_installed("transformers")
     scenario: dict[str, Any] = draw_hf_layout(draw) if is_hf else draw(layouts(phases[0]["dp"], tp))
     scenario |= {"phases": phases, "precision": precision}
-    scenario |= {"clip": draw(choice([0.0, 0.05, 0.05, 1.0])), "seed": draw(st.integers(0, 999))}
     scenario |= _other_optimizers(draw, scenario)
-    scenario["kernels"] = _kernels(draw, scenario)
     # Neither front end splits a plain module under TP.
     if (frontend := draw(_FRONTENDS)) != "deepspeed" and tp == 1 and is_installed("accelerate", "transformers"):
         scenario["frontend"] = frontend
+    return completed(draw, scenario)
+
+
+def completed(draw: Draw, scenario: dict[str, Any], rates_by_group: bool = True) -> dict[str, Any]:
+    """`scenario` has a model, groups, phases and a precision. This draws the rest."""
+    scenario |= {"clip": draw(choice([0.0, 0.05, 0.05, 1.0])), "seed": draw(st.integers(0, 999))}
+    scenario["kernels"] = _kernels(draw, scenario)
     scenario["phases"] = with_changes(draw, scenario["phases"], scenario.get("frontend", "deepspeed"))
     if refusal := first_refusal(scenario):
         scenario["expect"] = refusal
     if draw(sometimes(2)):
-        scenario["scheduler"] = draw_scheduler(draw, [group["lr"] for group in scenario["optimizer"]])
+        rates = [group["lr"] for group in scenario["optimizer"]]
+        scenario["scheduler"] = draw_scheduler(draw, rates if rates_by_group else rates[0])
         if scenario.get("frontend") == "trainer" and "total_num_steps" in scenario["scheduler"]:
             # Trainer does not resume a run that has reached its end.
-            scenario["scheduler"] |= {"total_num_steps": max(7, sum(phase["steps"] for phase in phases))}
-    if precision == "fp16" and draw(sometimes(2)):
+            scenario["scheduler"] |= {"total_num_steps": max(7, sum(phase["steps"] for phase in scenario["phases"]))}
+    if scenario["precision"] == "fp16" and draw(sometimes(2)):
         in_a_row = itertools.takewhile(lambda phase: "phase" not in phase.get("load", {}), scenario["phases"])
         scenario["overflow"] = [draw(st.integers(1, sum(phase["steps"] for phase in in_a_row)))]
         scenario["deepspeed"] = {

@@ -8,7 +8,7 @@ import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -63,6 +63,7 @@ class Campaign:
     max_ranks: int = 4
     on_example: Callable[[CampaignOutcome], None] = lambda _: None
     on_finding: Callable[[Finding], None] = lambda _: None
+    kinds: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.outcome = CampaignOutcome(self.seed)
@@ -75,7 +76,7 @@ class Campaign:
     def run(self, count: int | None, seconds: float | None, jobs: int) -> CampaignOutcome:
         """Until `count` examples have run or `seconds` have passed. Time that runs out cuts a shrink short too."""
         self._deadline = time.monotonic() + seconds if seconds else float("inf")
-        stream = itertools.islice(examples(self.seed, self.max_ranks), count)
+        stream = itertools.islice(examples(self.seed, self.max_ranks, self.kinds), count)
 
         def work() -> None:
             while not self._is_over():

@@ -32,6 +32,13 @@ _SECONDS_BETWEEN_COUNTS = 15
 @click.option("--minutes", type=click.FloatRange(min=0, min_open=True), help="How long to run, in place of --examples.")
 @click.option("--seed", type=click.IntRange(min=0), help="Repeats an earlier run's scenarios. By default a new one.")
 @click.option("--fixes", default="all", metavar="all|none|A,B", help="The fixes to apply. By default all.")
+@click.option(
+    "--kind",
+    "kinds",
+    multiple=True,
+    type=click.Choice(["zero", "experts", "pipelines", "engines"], case_sensitive=False),
+    help="Draw only such scenarios; it may be given several times. By default all, and half are zero.",
+)
 @click.option("--max-ranks", type=click.IntRange(min=1), default=4, help="The most ranks in a phase. By default 4.")
 @click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, help="How many scenarios to run at once.")
 @click.option("--out", type=options.PATH, default="shrunk", metavar="FOLDER", help="Where shrunk scenarios go.")
@@ -42,6 +49,7 @@ def command(
     minutes: float | None,
     seed: int | None,
     fixes: str,
+    kinds: tuple[str, ...],
     max_ranks: int,
     jobs: int,
     out: Path,
@@ -62,7 +70,7 @@ def command(
         shared_gpus = session.launcher.shared_gpus(max_ranks)
         if shared_gpus:
             progress.terminal.say(f"note: ranks share GPUs in a phase of more than {shared_gpus}", "yellow")
-        campaign = Campaign(session, seed, chosen, out, max_ranks, progress.example, progress.finding)
+        campaign = Campaign(session, seed, chosen, out, max_ranks, progress.example, progress.finding, kinds)
         outcome = campaign.run(None if minutes else examples or _DEFAULT_EXAMPLES, minutes and minutes * 60, jobs)
     progress.summary(outcome)
     if json_file:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import hypothesis
+from hypothesis.strategies import SearchStrategy
 
 from harness.strategies import scenarios
+from harness.strategies.kinds import KINDS
 
 Example = dict[str, Any]
 
@@ -22,15 +24,28 @@ _DRAWN = 100
 _KEPT = {"native": 12, "portable": 8}
 
 
-def examples(seed: int, max_ranks: int) -> Iterator[Example]:
-    streams = [_stream(f"{seed}-{index}", precision, max_ranks) for index, precision in enumerate(PRECISIONS)]
+def examples(seed: int, max_ranks: int, kinds: Sequence[str] = ()) -> Iterator[Example]:
+    """The kinds take turns. By default these are all that fit `max_ranks`, and half of the turns are `zero`'s."""
+    if not kinds:
+        others = [name for name, kind in KINDS.items() if name != "zero" and kind.fewest_ranks <= max_ranks]
+        kinds = [name for other in others for name in ("zero", other)]
+    streams = {kind: _of_kind(f"{seed}-{kind}", kind, max_ranks) for kind in kinds}
+    return (next(streams[kind]) for kind in itertools.cycle(kinds))
+
+
+def _of_kind(seed: str, kind: str, max_ranks: int) -> Iterator[Example]:
+    precisions = [precision if precision in KINDS[kind].precisions else "fp32" for precision in PRECISIONS]
+    streams = [
+        _stream(f"{seed}-{index}", scenarios(precision=precision, max_ranks=max_ranks, kind=kind))
+        for index, precision in enumerate(precisions)
+    ]
     return map(next, itertools.cycle(streams))
 
 
-def _stream(seed: str, precision: str, max_ranks: int) -> Iterator[Example]:
+def _stream(seed: str, strategy: SearchStrategy[Example]) -> Iterator[Example]:
     seen: set[str] = set()
     for batch in itertools.count():
-        drawn = _draw(f"{seed}-{batch}", precision, max_ranks)
+        drawn = _draw(f"{seed}-{batch}", strategy)
         unlike = list({repr(example["phases"]): example for example in drawn}.values())
         for example in _few_of(unlike, random.Random(f"{seed}-{batch}")):
             if (text := json.dumps(example, sort_keys=True)) not in seen:
@@ -47,7 +62,7 @@ def _few_of(drawn: list[Example], chance: random.Random) -> list[Example]:
     return kept
 
 
-def _draw(seed: str, precision: str, max_ranks: int) -> list[Example]:
+def _draw(seed: str, strategy: SearchStrategy[Example]) -> list[Example]:
     drawn: list[Example] = []
 
     @hypothesis.seed(seed)
@@ -59,7 +74,7 @@ def _draw(seed: str, precision: str, max_ranks: int) -> list[Example]:
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(scenarios(precision=precision, max_ranks=max_ranks))
+    @hypothesis.given(strategy)
     def collect(example: Example) -> None:
         drawn.append(example)
 

@@ -9,12 +9,14 @@ from dataclasses import fields
 from harness.optimizers.families.muon import MUON
 from harness.results import Result
 from harness.scenario.layout import Layout
-from harness.scenario.models import HuggingFace, Transformer, has_adapters
+from harness.scenario.models import HuggingFace, Moe, Transformer, has_adapters
+from harness.scenario.parallelism import has_experts, is_layered, regroups, uses_autoep
 from harness.scenario.parameters import assign_groups, declared_parameters
 from harness.scenario.raw_config import phase_config
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import offloads_optimizer, setting
 
+_KINDS_OF_LAYOUT = ("ZeRO-0", "ZeRO-1", "ZeRO-2", "ZeRO-3", "FSDP2", "HSDP", "DDP")
 _COMPILED = ("FusedAdam", "DeepSpeedCPUAdam")
 
 
@@ -25,12 +27,22 @@ def features(scenario: Scenario) -> dict[str, bool]:
     configs = [phase_config(scenario, index) for index in range(len(phases))]
     kv_heads = (model.kv_heads or model.heads) if isinstance(model, Transformer) else None
     return {
-        **{f"ZeRO-{stage}": any(phase.zero == stage for phase in phases) for stage in range(4)},
+        **{kind: any(phase.layout.kind == kind for phase in phases) for kind in _KINDS_OF_LAYOUT},
         **{precision: scenario.precision == precision for precision in ("fp32", "bf16", "fp16")},
         **{
             f"{axis.name} changes": any(getattr(a, axis.name) != getattr(b, axis.name) for a, b in moves)
             for axis in fields(Layout)
+            if axis.name != "sp"  # which is not drawn
         },
+        "to DeepSpeed from torch": any(b.is_deepspeeds and not a.is_deepspeeds for a, b in moves),
+        "to torch from DeepSpeed": any(a.is_deepspeeds and not b.is_deepspeeds for a, b in moves),
+        "DTensor TP": any(phase.tp > 1 and not phase.is_deepspeeds for phase in phases),
+        "DeepSpeed's MoE": isinstance(model, Moe),
+        "AutoEP": uses_autoep(scenario),
+        "Muon with experts": scenario.uses(MUON) and has_experts(scenario),
+        "a pipeline": is_layered(scenario),
+        "a tied layer in a pipeline": is_layered(scenario) and bool(getattr(model, "tied", None)),
+        "Muon in a pipeline": scenario.uses(MUON) and is_layered(scenario),
         **{f"{way} resume": any(phase.resume == way for phase in phases[1:]) for way in ("native", "direct")},
         "no optimizer states loaded": any(not phase.load.optimizer_states for phase in phases),
         "no scheduler loaded": any(not phase.load.scheduler_states for phase in phases),
@@ -78,7 +90,7 @@ def _shape_features(scenario: Scenario) -> dict[str, bool]:
     size = {parameter.name: math.prod(parameter.shape) for parameter in parameters}
     straddles = on_edge = only_padding = False
     for phase, names in itertools.product(scenario.phases, assign_groups(scenario, parameters) if parameters else []):
-        if phase.zero in (1, 2) and phase.dp > 1 and phase.tp == 1:
+        if phase.zero in (1, 2) and phase.dp > 1 and not (phase.tp > 1 or regroups(scenario)):
             ends = list(itertools.accumulate(size[name] for name in names))
             partition = -(-ends[-1] // (2 * phase.dp)) * 2
             edges = range(partition, ends[-1], partition)

@@ -10,14 +10,13 @@ import copy
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import MISSING, fields
+from dataclasses import fields
 from typing import Any
 
 from harness.commands.fuzz.examples import Example
-from harness.errors import ScenarioError
 from harness.results import Difference, Result
-from harness.scenario.cases import case_of
 from harness.scenario.layout import Layout
+from harness.strategies.kinds import is_valid
 
 _MOST_ATTEMPTS = 60
 _OPTIONAL_KEYS = ("frontend", "scheduler", "overflow", "deepspeed", "clip", "precision", "seed")
@@ -64,19 +63,11 @@ def shrink(example: Example, still_fails: Callable[[Example], bool]) -> Example:
         candidates = cuts(example)
         while len(tried) <= _MOST_ATTEMPTS and (candidate := next(candidates, None)):
             text = json.dumps(candidate, sort_keys=True)
-            if text not in tried and _is_valid(candidate):
+            if text not in tried and is_valid(candidate):
                 tried.add(text)
                 if still_fails(candidate):
                     example, candidates = candidate, cuts(candidate)
     return example
-
-
-def _is_valid(example: Example) -> bool:
-    try:
-        case_of(example)
-    except ScenarioError:
-        return False
-    return True
 
 
 def _without(mapping: dict[str, Any], *keys: str) -> dict[str, Any]:
@@ -107,8 +98,8 @@ def _fewer_phases(example: Example) -> Iterator[Example]:
 
 def _plainer_phases(example: Example) -> Iterator[Example]:
     phases = example["phases"]
-    optional_axes = {axis.name: axis.default for axis in fields(Layout) if axis.default is not MISSING}
-    plainest: dict[str, Any] = {"deepspeed": {}, **optional_axes, "steps": 1, "dp": 1}
+    degrees = {axis.name: 1 for axis in fields(Layout) if axis.default == 1}
+    plainest: dict[str, Any] = {"deepspeed": {}, **degrees, "steps": 1, "dp": 1}
     cuts: list[dict[str, Any]] = [plainest, *({key: value} for key, value in plainest.items()), {"dp": 2}]
     for changes in cuts:
         for chosen in [range(len(phases)), *([index] for index in range(len(phases)))]:
