@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import importlib.util
+from pathlib import Path
 
 from packaging.version import Version
 
@@ -34,6 +36,18 @@ def require_extras(case: Case) -> None:
             f"{case.document.path}: {case.name} needs {trouble}. Install the harness with its [{extra}] extra, or "
             f"run: pip install --upgrade {' '.join(needs)}"
         )
+
+
+@functools.cache
+def has_autoep() -> bool:
+    """It needs Transformers 5. DeepSpeed's source is looked for, since importing it takes seconds."""
+    spec = importlib.util.find_spec("deepspeed")
+    if not (spec and spec.origin and (Path(spec.origin).parent / "module_inject" / "auto_ep.py").exists()):
+        return False
+    try:
+        return Version(importlib.metadata.version("transformers")).major >= 5
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
 
 def _missing(needs: list[str]) -> str | None:

@@ -6,11 +6,8 @@ import functools
 import importlib.util
 import os
 import shutil
-from importlib.metadata import version
-from pathlib import Path
 
 from hypothesis import strategies as st
-from packaging.version import Version
 
 Draw = st.DrawFn
 choice = st.sampled_from
@@ -27,11 +24,3 @@ def is_installed(*packages: str) -> bool:
 
 def has_compiler() -> bool:
     return shutil.which(os.environ.get("CXX", "c++")) is not None
-
-
-@functools.cache
-def has_autoep() -> bool:
-    """It needs Transformers 5. DeepSpeed's source is looked for, since importing it takes seconds."""
-    spec = importlib.util.find_spec("deepspeed")
-    is_deepspeeds = spec and spec.origin and (Path(spec.origin).parent / "module_inject" / "auto_ep.py").exists()
-    return bool(is_deepspeeds) and is_installed("transformers") and Version(version("transformers")).major >= 5

@@ -6,7 +6,8 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from harness.strategies.drawing import Draw, choice, has_autoep, sometimes
+from harness.runner.extras import has_autoep
+from harness.strategies.drawing import Draw, choice, sometimes
 from harness.strategies.groups import MATRICES_ONLY, draw_transformer, with_groups
 from harness.strategies.phases import draw_dp, draw_phases, draw_zero_phase, phase_at
 from harness.strategies.whole import completed

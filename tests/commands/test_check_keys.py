@@ -74,7 +74,6 @@ def test_a_release_that_still_reads_such_a_key_runs_without_it(plan, monkeypatch
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("expert_parallel", {"enabled": True, "autoep_size": 2}),
         ("pipeline", {"stages": 2}),
         ("sequence_parallel_size", 2),
         ("checkpoint.writer", {"type": "python"}),

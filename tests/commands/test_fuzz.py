@@ -13,8 +13,10 @@ from harness.commands.fuzz import campaign
 from harness.commands.fuzz.examples import examples
 from harness.commands.fuzz.features import features
 from harness.commands.fuzz.shrinking import signatures
+from harness.errors import InputError
+from harness.runner.extras import has_autoep
 from harness.scenario.cases import case_of, load_file
-from harness.strategies import whole
+from harness.strategies import scenarios, whole
 
 CLIPPED_MUON = {
     "model": {"type": "tensors", "shapes": [[7], [5, 6], [3], [4, 4]], "tied": True, "frozen": ["tensors.2.weight"]},
@@ -49,6 +51,7 @@ def test_a_brief_run_with_the_fixes_needs_no_compiler_finds_nothing_and_says_wha
     reached = report["features"]
     assert sum(report["verdicts"].values()) == reached["native kernels"] + reached["portable kernels"] == 12
     assert (reached["bf16"], reached["FusedAdam"], report["findings"], report["errors"]) == (6, 0, [], [])
+    assert reached["a pipeline"] == reached["DeepSpeed's MoE"] + reached["AutoEP"] == 2
     assert 0 < report["closest_pass"] <= 1
     assert "reached: " in output
     assert not (tmp_path / "shrunk").exists()
@@ -84,15 +87,43 @@ def test_an_error_of_the_harness_is_not_shrunk_and_is_no_finding(session, monkey
     assert len(load_file(tmp_path / outcome.errors[0].file)[0].scenario.phases) == 2
 
 
-def test_a_seed_repeats_and_its_scenarios_reach_every_feature():
-    drawn = list(itertools.islice(examples(0, max_ranks=4), 200))
-    assert drawn[:4] == list(itertools.islice(examples(0, max_ranks=4), 4))
-    reached = [features(case_of(example)[0].scenario) for example in drawn]
-    assert [name for name in reached[0] if not any(found[name] for found in reached)] == []
+@pytest.mark.nightly
+def test_the_scenarios_reach_every_feature():
+    reached = [features(case_of(example)[0].scenario) for example in itertools.islice(examples(0, max_ranks=4), 480)]
+    missed = {name for name in reached[0] if not any(found[name] for found in reached)}
+    assert missed == (set() if has_autoep() else {"AutoEP"})
     if shutil.which("c++"):
         assert sum(found["native kernels"] for found in reached) > len(reached) / 2
 
 
+@pytest.mark.parametrize(
+    ("kind", "wanted"),
+    [
+        ("zero", lambda phase: "zero" in phase),
+        ("experts", lambda phase: "ep" in phase),
+        ("pipelines", lambda phase: "pp" in phase),
+        ("engines", lambda phase: "engine" in phase),
+    ],
+)
+def test_a_seed_repeats_and_draws_only_the_kind_that_is_asked_for(kind, wanted):
+    drawn = list(itertools.islice(examples(0, 4, [kind]), 2))
+    assert drawn[0] == next(examples(0, 4, [kind]))
+    assert all(any(map(wanted, example["phases"])) for example in drawn)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"kind": "expert"}, "experts"),
+        ({"kind": "pipelines", "max_ranks": 1}, "need 2 ranks, and the most is 1"),
+        ({"kind": "engines", "precision": "fp16"}, "run in fp32 or bf16, not in fp16"),
+    ],
+)
+def test_a_kind_that_cannot_be_drawn_is_refused(arguments, cause):
+    with pytest.raises(InputError, match=cause):
+        scenarios(**arguments)
+
+
 def test_front_ends_that_are_not_installed_are_not_drawn(monkeypatch):
     monkeypatch.setattr(whole, "is_installed", lambda *_: False)
-    assert not any("frontend" in example for example in itertools.islice(examples(0, max_ranks=4), 80))
+    assert not any("frontend" in example for example in itertools.islice(examples(0, 4, ["zero"]), 80))

@@ -40,7 +40,7 @@ def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
     "target",
     metavar="LAYOUT|none",
     callback=_parsed_by(lambda text: {} if text.lower() == "none" else parse_layout(text)),
-    help="Where the run moves, as in zero=3,dp=3,tp=1. By default, to one more DP rank.",
+    help="Where the run moves, as in zero=3,dp=3,tp=1,ep=1. By default, to more DP ranks.",
 )
 @click.option(
     "--from",
@@ -51,10 +51,10 @@ def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
 )
 @click.option(
     "--model",
-    default="transformer",
     metavar="NAME|{...}",
     callback=_parsed_by(parse_model),
-    help="transformer, mlp, llama, gpt2, or a scenario's model mapping.",
+    help="transformer, mlp, llama, gpt2, moe, mixtral, qwen3_moe, or a scenario's model mapping. By default "
+    "transformer, or for a config with expert_parallel its preset.",
 )
 @click.option(
     "--optimizer",

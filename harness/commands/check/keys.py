@@ -18,7 +18,8 @@ class Untried(NamedTuple):
 
 SECTIONS = (
     "zero_optimization zero_optimization.offload_optimizer zero_optimization.offload_param optimizer optimizer.params "
-    "scheduler scheduler.params fp16 bf16 bfloat16 tensor_parallel checkpoint data_types torch_autocast compile"
+    "scheduler scheduler.params fp16 bf16 bfloat16 tensor_parallel checkpoint data_types torch_autocast compile "
+    "expert_parallel"
 )
 # These write to the user's folders and accounts.
 MONITORS = "tensorboard wandb comet csv_monitor flops_profiler comms_logger autotuning"
@@ -46,9 +47,7 @@ UNTRIED = (
         "bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states fp16.fp16_master_weights_and_grads",
     ),
     Untried(OWN_MODEL, decides=False, keys="hybrid_engine activation_checkpointing zero_optimization.leaf_module"),
-    Untried(
-        OWN_MODEL, decides=True, keys="pipeline expert_parallel use_data_before_expert_parallelism data_efficiency"
-    ),
+    Untried(OWN_MODEL, decides=True, keys="pipeline use_data_before_expert_parallelism data_efficiency"),
     Untried(
         "the harness does not run this way of stepping",
         decides=True,

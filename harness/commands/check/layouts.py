@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import re
-from dataclasses import fields
 from typing import Any
 
 from harness.commands.check.draft import Draft
@@ -12,7 +12,7 @@ from harness.scenario.vocabulary import brief, unknown
 
 SomeAxes = dict[str, int]  # those of a Layout that the user names
 
-_RANGES = {axis.name: range(1, 65) for axis in fields(Layout)} | {"zero": range(4)}
+_RANGES = {"zero": range(4)} | dict.fromkeys(("dp", "tp", "accumulate", "ep"), range(1, 65))
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
 # DeepSpeed's warm-ups spend two steps at a rate of 0, and in fp16 a third overflows.
 _STEPS = (4, 2, 3)
@@ -35,20 +35,28 @@ def parse_layout(text: str) -> SomeAxes:
     return layout
 
 
+def has_tp(draft: Draft, start: SomeAxes, target: SomeAxes | None) -> bool:
+    """Call it before `phases`, which takes the key."""
+    first = start.get("tp", draft.number("tensor_parallel.autotp_size"))
+    return first not in (None, 0, 1) or (target or {}).get("tp", 1) > 1
+
+
 def phases(draft: Draft, start: SomeAxes, target: SomeAxes | None) -> list[dict[str, Any]]:
-    """With no `target`, it moves to one more DP rank. An empty one is no move."""
+    """With no `target`, it moves to the next larger number of DP ranks that can run. An empty one is no move."""
     _take_batch(draft)
+    ep = _degree(draft, "expert_parallel.autoep_size", start.get("ep"), default=1, most=2) or 1
     first = Layout(
         zero=_degree(draft, "zero_optimization.stage", start.get("zero"), default=0, most=3),
-        dp=start.get("dp", 2),
+        dp=start.get("dp", max(2, ep)),
+        ep=ep,
         tp=_degree(draft, "tensor_parallel.autotp_size", start.get("tp"), default=1, most=2) or 1,
         accumulate=_degree(draft, "gradient_accumulation_steps", start.get("accumulate"), default=1, most=2),
     )
     layouts = [_keys(first), _keys(first) | {"resume": "native"}]
     if target is None:
-        target = {"dp": first.dp + 1}
+        target = {"dp": first.dp + first.ep}
     if target:
-        layouts.append(_keys(first) | target)
+        layouts.append(_keys(first) | {"dp": math.lcm(first.dp, target.get("ep", 1))} | target)
     for layout in layouts:
         if draft.has_zero_init and layout["zero"] == 3:
             layout["zero_init"] = True
@@ -56,7 +64,7 @@ def phases(draft: Draft, start: SomeAxes, target: SomeAxes | None) -> list[dict[
 
 
 def _keys(layout: Layout) -> dict[str, Any]:
-    return {axis: getattr(layout, axis) for axis in ("zero", "dp", "tp", "accumulate")}
+    return {axis: getattr(layout, axis) for axis in _RANGES if axis != "ep" or layout.ep > 1}
 
 
 def _degree(draft: Draft, key: str, chosen: int | None, default: int, most: int) -> int:

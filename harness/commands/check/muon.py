@@ -16,7 +16,7 @@ CONFIG_OPTIONS = (*OPTIMIZERS[MUON], "muon_lr", "adam_lr")
 UNTRIED_OPTIONS = {"per_head_muon": False}
 
 
-def groups(options: dict[str, Any], matrices: str, adam: dict[str, Any]) -> list[dict[str, Any]]:
+def groups(options: dict[str, Any], matrices: str | list[str], adam: dict[str, Any]) -> list[dict[str, Any]]:
     """Muon for the matrices, and `adam` for the rest."""
     muon = {"params": matrices, "type": MUON} | {name: options[name] for name in OPTIMIZERS[MUON] if name in options}
     for group, rate in ((muon, "muon_lr"), (adam, "adam_lr")):

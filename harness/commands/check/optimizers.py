@@ -35,7 +35,7 @@ def parse_optimizer(text: str) -> list[str]:
     return [muon.NAME, "AdamW"] if names == [muon.NAME] else names
 
 
-def groups(draft: Draft, chosen: list[str] | None, matrices: str) -> Groups:
+def groups(draft: Draft, chosen: list[str] | None, matrices: str | list[str]) -> Groups:
     """`matrices` selects the model's hidden matrices."""
     name, torch_adam = draft.get("optimizer.type"), draft.take("optimizer.params.torch_adam")
     is_offloaded = offloads_optimizer(draft.rest)
@@ -60,7 +60,7 @@ def groups(draft: Draft, chosen: list[str] | None, matrices: str) -> Groups:
     return found
 
 
-def _supplied(names: list[str], matrices: str) -> Groups:
+def _supplied(names: list[str], matrices: str | list[str]) -> Groups:
     found: Groups = [{"type": name, **_SUPPLIED.get(name, {"lr": 1e-3})} for name in names]
     return [{"params": matrices} | found[0], found[1]] if len(found) == 2 else found
 
@@ -72,7 +72,7 @@ def _described(found: Groups) -> str:
     )
 
 
-def _configured(draft: Draft, given: Any, matrices: str, torch_adam: bool) -> Groups:
+def _configured(draft: Draft, given: Any, matrices: str | list[str], torch_adam: bool) -> Groups:
     if canonical(str(given), _NO_REFERENCE):
         raise draft.error(
             "optimizer.type",

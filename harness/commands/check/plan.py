@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from harness.commands.check import features, layouts, muon, numerics, optimizers, schedules
+from harness.commands.check import experts, features, layouts, muon, numerics, optimizers, schedules
 from harness.commands.check.draft import Draft, Notes
 from harness.commands.check.layouts import SomeAxes
-from harness.commands.check.models import small_model
+from harness.commands.check.models import ModelChoice, small_model
 from harness.commands.check.reading import read_config
 from harness.scenario.cases import Case, load_document
 from harness.scenario.raw_config import merged
@@ -22,7 +22,7 @@ class Choices:
 
     start: SomeAxes | None = None
     target: SomeAxes | None = None
-    model: str | dict[str, Any] = "transformer"
+    model: ModelChoice | None = None
     optimizer: list[str] | None = None
     precision: str | None = None
     frontend: str | None = None
@@ -48,13 +48,19 @@ def plan_check(config: Path, choices: Choices) -> Plan:
     if draft.is_accelerates and not choices.frontend:
         frontend = draft.substitute("frontend", None, "trainer", "for a loop of your own, give --frontend accelerate")
     features.check_sections(draft)
-    phases = layouts.phases(draft, choices.start or {}, choices.target)
-    model = small_model(choices.model, [phase["tp"] for phase in phases])
-    if isinstance(choices.model, str):
-        draft.substitute("model", None, f"a small {choices.model}", "--model sets it")
+    start = choices.start or {}
+    has_tp = layouts.has_tp(draft, start, choices.target)
+    chosen = experts.model_for(draft, choices.model, frontend, has_tp) or "transformer"
+    phases = layouts.phases(draft, start, choices.target)
+    has_ep = draft.has("expert_parallel") or any(phase.get("ep", 1) > 1 for phase in phases)
+    model = small_model(chosen, phases, with_autoep=has_ep)
+    if isinstance(chosen, str):
+        draft.substitute("model", None, f"a small {chosen}", "--model sets it")
     names_optimizer = draft.get("optimizer.type") is not None and not choices.optimizer
     groups = optimizers.groups(draft, choices.optimizer, model.matrices)
     scheduler = schedules.scheduler(draft, groups, fills_auto=frontend != "deepspeed")
+    if scheduler and (has_ep or model.keys.get("type") == "moe"):
+        experts.fit_schedule(draft, scheduler, groups[0].get("lr"))
     has_own_scheduler = scheduler is not None
     scheduler = scheduler or schedules.scripts_scheduler(draft, choices.constant_rate)
     numbers = numerics.precision(draft, choices.precision)

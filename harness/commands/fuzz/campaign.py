@@ -18,6 +18,7 @@ from harness.commands.fuzz.features import features, kernel_features
 from harness.commands.fuzz.shrinking import shrink, signatures
 from harness.report.files import write_text
 from harness.results import Result
+from harness.runner.case_run import slow_imports
 from harness.runner.cures import find_cure
 from harness.runner.session import Session
 from harness.scenario.cases import Case, case_of, to_yaml
@@ -176,7 +177,7 @@ class Campaign:
 
 def _needs(scenario: Scenario) -> set[str]:
     """What has to be imported or compiled, once, before the scenario can run."""
-    needs = set() if scenario.frontend == "deepspeed" else {str(scenario.frontend)}
+    needs = set(slow_imports(scenario))
     if scenario.kernels == "native" and has_native_adam(scenario):
         for index in range(len(scenario.phases)):
             config = phase_config(scenario, index)
