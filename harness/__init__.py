@@ -1,4 +1,4 @@
-"""Proves that a DeepSpeed run keeps its optimizer state.
+"""Proves that a distributed training run keeps its optimizer state.
 
 The public surface is what this module, `harness.fixes` and `harness.strategies` name in `__all__`.
 Importing it does not import torch.

@@ -46,7 +46,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="optim-roundtrip")
 def roundtrip() -> None:
-    """Proves that a DeepSpeed run keeps its optimizer state.
+    """Proves that a distributed training run keeps its optimizer state.
 
     \b
     Exit status: 0 all held
