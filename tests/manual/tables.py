@@ -8,6 +8,12 @@ from harness.scenario.cases import find_files, load_file
 from .pages import PAGES, ROOT, text_of
 
 _TABLE = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+DEFECT_TABLES = {
+    "deepspeed": ("open", ["deepspeed"]),
+    "front-ends": ("open", ["accelerate", "transformers"]),
+    "torch": ("torch", ["torch"]),
+    "mended": ("mended", ["deepspeed"]),
+}
 
 
 def _table(*rows):
@@ -40,15 +46,24 @@ def _shown_by(expectation):
     return "a hang" if "no end after" in (expectation.error or "") else "a crash"
 
 
-def _defects(folder):
+def _corpus(folder):
+    paths = sorted(find_files([ROOT / "scenarios/regressions" / folder]), key=lambda path: path.stem)
+    return [(path, load_file(path)[0].scenario.expect) for path in paths]
+
+
+def _defects(table):
+    folder, packages = DEFECT_TABLES[table]
     rows = [("Scenario", "What happens", "Releases", "Shown by", "Fix")]
-    for path in sorted(find_files([ROOT / "scenarios/regressions" / folder]), key=lambda path: path.stem):
-        expectations = load_file(path)[0].scenario.expect
+    for path, expectations in _corpus(folder):
         last = expectations[-1]
+        if last.package not in packages:
+            continue
         scenario = f"[{path.stem}](../../{path.relative_to(ROOT).as_posix()})"
         fix = f"`{last.unless}`" if last.unless else "none"
-        rows.append((scenario, _with_link(last.reason, last.link), _releases(expectations), _shown_by(last), fix))
-    return _table(*(row[:-1] if folder == "mended" else row for row in rows))
+        whose = f"{last.package.capitalize()} " if len(packages) > 1 else ""
+        releases = whose + _releases(expectations)
+        rows.append((scenario, _with_link(last.reason, last.link), releases, _shown_by(last), fix))
+    return _table(*(row if folder == "open" else row[:-1] for row in rows))
 
 
 def with_fresh_tables(text):

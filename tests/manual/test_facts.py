@@ -1,5 +1,6 @@
 """The reference names everything that the code offers, and the manual's numbers are the code's."""
 
+import inspect
 import re
 from dataclasses import fields
 from types import SimpleNamespace
@@ -10,11 +11,12 @@ import torch
 
 import harness
 from harness import cli, results, strategies
+from harness.formats.dcp import keying
 from harness.optimizers.torch_step import TorchStep
 from harness.scenario import loads, matrix, models, rules, schema, source, vocabulary
 from harness.state.snapshot import Snapshot
 
-from .pages import PAGES, text_of
+from .pages import PAGES, ROOT, text_of
 from .tables import with_fresh_tables
 
 REFERENCE = "".join(text_of(page) for page in PAGES if page.startswith("docs/reference/"))
@@ -31,6 +33,12 @@ def missing(words, text):
 def test_the_tables_of_fixes_and_defects_are_fresh():
     stale = [page for page in PAGES if with_fresh_tables(text_of(page)) != text_of(page)]
     assert stale == [], "run: python -m tests.manual.tables"
+
+
+def test_every_defect_of_the_corpus_is_in_a_table():
+    files = [path.relative_to(ROOT).as_posix() for path in (ROOT / "scenarios/regressions").rglob("*.yaml")]
+    assert files
+    assert [file for file in files if file not in text_of("docs/reference/defects.md")] == []
 
 
 def test_the_readme_names_every_command():
@@ -53,6 +61,17 @@ def test_commands_in_the_text_have_only_real_options():
 
 def test_the_reference_names_every_public_function():
     assert missing([*harness.__all__, *strategies.__all__], text_of("docs/reference/python.md")) == []
+
+
+def test_the_reference_names_every_argument_of_those():
+    text, functions = text_of("docs/reference/python.md"), [getattr(harness, name) for name in harness.__all__]
+    for function in filter(inspect.isfunction, functions):
+        calls = "".join(re.findall(rf"`harness\.{function.__name__}\(.*?`", text))
+        assert missing(inspect.signature(function).parameters, calls) == [], function.__name__
+
+
+def test_the_reference_names_every_way_to_key_a_dcp_folder():
+    assert missing(keying.PRESETS, text_of("docs/reference/dcp.md")) == []
 
 
 def test_the_reference_names_every_key_and_limit_of_a_scenario():
