@@ -14,6 +14,7 @@ from harness.commands.fuzz.examples import examples
 from harness.commands.fuzz.features import features
 from harness.commands.fuzz.shrinking import signatures
 from harness.errors import InputError
+from harness.results import Result
 from harness.runner.extras import has_autoep
 from harness.scenario.cases import case_of, load_file
 from harness.strategies import scenarios, whole
@@ -75,6 +76,17 @@ def test_a_failure_is_shrunk_once_to_a_file_that_replays_and_the_search_goes_on(
     assert (len(shrunk.model.shapes), shrunk.scheduler, shrunk.fixes) == (1, None, [])
     assert [(phase.dp, phase.steps, phase.accumulate) for phase in shrunk.phases] == [(1, 1, 1)]
     assert signatures(session.run(case)) == {finding.signature}
+
+
+def test_a_scenario_that_needs_another_op_is_prepared_first(session, monkeypatch, tmp_path):
+    lion = HEALTHY | {"optimizer": [{"type": "lion", "lr": 0.1}]}
+    offloaded = lion | {"deepspeed": {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}}
+    prepared = []
+    monkeypatch.setattr(session, "environment", {"device": "cpu"})
+    monkeypatch.setattr(session, "prepare", prepared.extend)
+    monkeypatch.setattr(session, "run", lambda case: Result(case.name, "passed"))
+    run_campaign(session, monkeypatch, tmp_path, [lion, lion | {"seed": 1}, offloaded], fixes=[])
+    assert [bool(case.scenario.deepspeed) for case in prepared] == [False, True]
 
 
 def test_an_error_of_the_harness_is_not_shrunk_and_is_no_finding(session, monkeypatch, tmp_path):

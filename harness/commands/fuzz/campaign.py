@@ -8,7 +8,7 @@ import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,7 +71,7 @@ class Campaign:
         self._lock = threading.Lock()
         self._occurrences: Counter[str] = Counter()
         self._preparing = threading.Lock()
-        self._prepared: set[str] = set()
+        self._prepared: set[Hashable] = set()
         self._deadline = float("inf")
 
     def run(self, count: int | None, seconds: float | None, jobs: int) -> CampaignOutcome:
@@ -175,12 +175,13 @@ class Campaign:
         return Finding(signature, str(file), result)
 
 
-def _needs(scenario: Scenario) -> set[str]:
-    """What has to be imported or compiled, once, before the scenario can run."""
-    needs = set(slow_imports(scenario))
-    if scenario.kernels == "native" and has_native_adam(scenario):
-        for index in range(len(scenario.phases)):
+def _needs(scenario: Scenario) -> set[Hashable]:
+    """All that decides what has to be imported or compiled, once, before the scenario can run."""
+    needs: set[Hashable] = set(slow_imports(scenario))
+    for index, phase in enumerate(scenario.phases):
+        if phase.is_deepspeeds:
             config = phase_config(scenario, index)
-            if not setting(config, "optimizer.params.torch_adam"):
-                needs.add("CPUAdam" if offloads_optimizer(config) else "FusedAdam")
+            torch_adam = setting(config, "optimizer.params.torch_adam")
+            kernels = (scenario.kernels, has_native_adam(scenario), offloads_optimizer(config), torch_adam)
+            needs |= {(group.type, *kernels) for group in scenario.optimizer}
     return needs
