@@ -24,9 +24,9 @@ def _spec(layer: Layer) -> Any:
     if layer.tied_as is None:
         return layer.module
     weight = layer.module.weight
-    # A frozen weight has no gradient for the stages to add up.
-    tied = ["weight"] if weight.requires_grad else []
-    return TiedLayerSpec(layer.tied_as, type(layer.module), weight, forward_fn=layer.call, tied_weight_attr=tied)
+    if not weight.requires_grad:
+        vars(weight)["_hp_grad"] = None  # in bf16 the engine reads it, and sets it only on what it trains
+    return TiedLayerSpec(layer.tied_as, type(layer.module), weight, forward_fn=layer.call)
 
 
 def train_batch(
