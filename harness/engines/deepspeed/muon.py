@@ -51,6 +51,8 @@ def config_section(
     wanted = {p for group, is_muon in zip(groups, kinds, strict=True) if is_muon for p in group["params"]}
     if wanted != _matrices_that_deepspeed_picks(model) or not (all(kinds) or has_native_adam(scenario)):
         return None, False
+    if has_experts(scenario) and any(options.count(own) > 1 for own in options):
+        return None, False  # the engine would join these groups' experts, which harms no step but hides their groups
     is_flat = kinds in ([True], [True, False]) and options[0]["weight_decay"] == options[-1]["weight_decay"]
     rates = {"muon_lr": options[0]["lr"], "adam_lr": options[-1]["lr"]}
     if not _has_full_config() and not (is_flat and rates["muon_lr"] == rates["adam_lr"]):
