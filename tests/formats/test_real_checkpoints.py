@@ -56,6 +56,7 @@ def test_adams_tensors_equal_the_stock_converters(run, tmp_path):
         assert torch.equal(first.reshape(-1), second.reshape(-1))
     assert_holds(stock, run)
     assert harness.diff(stock, ours).passed
+    assert harness.diff(saved(run), stock).passed
 
 
 @pytest.mark.parametrize(("run", "model_file"), [("zero2", MODEL), ("zero3", ZERO3_MODEL)])

@@ -24,6 +24,7 @@ _MODEL_RECORDS = (
     *("checkpoint_parallel_dimensions", "universal_checkpoint_info", "ds_version", STAMP, UNSCALED_MOMENTUM),
 )
 _EXPERT_RECORDS = ("num_experts", "ds_autoep_layers", "autoep_layers")
+_INFO, _REWRITTEN = "universal_checkpoint_info", ("expert_parameter_patterns", "ds_autoep_layers")
 _COMPARED_ELSEWHERE = ("module", "optimizer", "frozen_param_fragments", "lr_scheduler", "ds_config", *COUNTERS)
 _EMPTY_UNLESS_USED = ("data_sampler", "random_ltd", "sparse_tensor_module_names")
 _MASTERS = ("single_partition_of_fp32_groups", "fp32_flat_groups", "fp32_groups", "fp32_groups_flat")
@@ -95,6 +96,9 @@ def compare_records(expected: Side, actual: Side) -> Comparison:
     for rank in sorted(expected.models.keys() & actual.models.keys()) if one_layout else ():
         (file, first), (_, second) = expected.models[rank], actual.models[rank]
         both = _model_records(first, left_out), _model_records(second, left_out)
+        if expected.is_stock != actual.is_stock and expected.checkpoint.stacked:
+            both = _without_rewritten(both[0]), _without_rewritten(both[1])
+            comparison.not_compared.append(f"{listed(_REWRITTEN)} in {_INFO}: the stock converter rewrites them")
         comparison.differences += _record_differences(file.name, *both)
     firsts, seconds = _optimizer_records(expected), _optimizer_records(actual)
     paired = firsts.keys() & seconds.keys() if one_layout else set()
@@ -108,6 +112,8 @@ def compare_records(expected: Side, actual: Side) -> Comparison:
             native = second if expected.is_stock else first
             if "group_paddings" in native:  # it cuts the padding off
                 native["group_paddings"] = [0] * len(native["group_paddings"])
+            if expected.checkpoint.ep and isinstance(native.get("partition_count"), list):  # it puts the DP size in all
+                native["partition_count"] = [expected.checkpoint.dp] * len(native["partition_count"])
         comparison.differences += _record_differences(name, first, second)
     for side, records in ((expected, firsts), (actual, seconds)):
         unpaired = (records[rank][1] for rank in sorted(records.keys() - paired))
@@ -140,6 +146,10 @@ def _model_records(model: dict[str, Any], left_out: set[str]) -> dict[str, Any]:
     if model.get("param_shapes") is not None:  # so the optimizer is in the shards
         records["optimizer"] = model.get("optimizer")
     return records
+
+
+def _without_rewritten(records: dict[str, Any]) -> dict[str, Any]:
+    return records | {_INFO: {key: value for key, value in records.get(_INFO, {}).items() if key not in _REWRITTEN}}
 
 
 def _optimizer_records(side: Side) -> dict[tuple[int, int], tuple[str, dict[str, Any]]]:
