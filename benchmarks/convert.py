@@ -1,6 +1,6 @@
 """Times `roundtrip convert` beside DeepSpeed's converter and `cp -r`, and prints a Markdown table. Linux only.
 
-python benchmarks/convert.py [--sizes 12M,124M] [--stages 2,3] [--repeats 2] [--folder DIR]
+python benchmarks/convert.py [--sizes 12M,124M,64-experts] [--stages 2,3] [--repeats 2] [--folder DIR]
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ import harness
 from harness.formats.conversion import convert
 from harness.formats.universal.destination import flush
 
+_SIZES = (*convert_input.SIZES, convert_input.EXPERTS)
 _HEADINGS = (
     *("checkpoint", "tool", "whole command", "conversion", "flush", "private memory", "output", "peak disk"),
     *("speed over stock: whole, conversion", "time over `cp -r`"),
@@ -181,13 +182,13 @@ def measure(size: str, zero: int, repeats: int, work: Path) -> list[list[str]]:
 
 
 @click.command(help=__doc__.partition("\n")[0])
-@click.option("--sizes", default="12M,124M", show_default=True, help=f"Of {', '.join(convert_input.SIZES)}.")
+@click.option("--sizes", default="12M,124M", show_default=True, help=f"Of {', '.join(_SIZES)}.")
 @click.option("--stages", default="2,3", show_default=True)
 @click.option("--repeats", type=click.IntRange(min=1), default=2, show_default=True, help="The best time is shown.")
 @click.option("--folder", type=click.Path(exists=True, file_okay=False), help="On the disk to measure; needs 6 GB.")
 def main(sizes: str, stages: str, repeats: int, folder: str | None) -> None:
-    if not set(sizes.split(",")) <= set(convert_input.SIZES) or not set(stages.split(",")) <= {"1", "2", "3"}:
-        raise click.UsageError(f"the sizes are {', '.join(convert_input.SIZES)}, and the stages 1, 2 and 3")
+    if not set(sizes.split(",")) <= set(_SIZES) or not set(stages.split(",")) <= {"1", "2", "3"}:
+        raise click.UsageError(f"the sizes are {', '.join(_SIZES)}, and the stages 1, 2 and 3")
     gc.freeze()  # or each fork copies the pages of everything that has been imported
     click.echo(f"DeepSpeed {deepspeed.__version__}, {len(os.sched_getaffinity(0))} cores, best of {repeats}\n")
     click.echo(f"| {' | '.join(_HEADINGS)} |\n{'|---' * len(_HEADINGS)}|")
