@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.metadata
 import importlib.util
 from pathlib import Path
@@ -12,6 +11,7 @@ from packaging.version import Version
 from harness.errors import HarnessError
 from harness.scenario.cases import Case
 from harness.scenario.models import HuggingFace, has_adapters
+from harness.scenario.parallelism import uses_autoep
 
 # By front end: from which Transformers on it cannot start without which Accelerate.
 _PAIRS = {"accelerate": (Version("5"), Version("1.1")), "trainer": (Version("4.57"), Version("1.3"))}
@@ -38,7 +38,13 @@ def require_extras(case: Case) -> None:
         )
 
 
-@functools.cache
+def absent_feature(case: Case) -> str | None:
+    """Why the case is skipped: only some releases of the packages that it needs can run it."""
+    if uses_autoep(case.scenario) and not _missing(["deepspeed", "transformers"]) and not has_autoep():
+        return "it needs a DeepSpeed that has AutoEP, and Transformers 5 or later"
+    return None
+
+
 def has_autoep() -> bool:
     """It needs Transformers 5. DeepSpeed's source is looked for, since importing it takes seconds."""
     spec = importlib.util.find_spec("deepspeed")

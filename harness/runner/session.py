@@ -25,7 +25,7 @@ from harness.results import Crash, Result
 from harness.runner.attempts import Attempts
 from harness.runner.case_run import CaseRun, blank_result, slow_imports
 from harness.runner.cures import find_cure, runs_without_each, symptom
-from harness.runner.extras import require_extras
+from harness.runner.extras import absent_feature, require_extras
 from harness.runner.frozen_groups import FrozenGroups
 from harness.runner.locating import locate_elements
 from harness.scenario.capacity import Limits, Machine
@@ -147,7 +147,7 @@ class Session:
         return result
 
     def shortage(self, case: Case) -> str | None:
-        return self.launcher.shortage(_most_ranks(case), self.strict)
+        return absent_feature(case) or self.launcher.shortage(_most_ranks(case), self.strict)
 
     def _note_shared_gpus(self, case: Case, result: Result) -> None:
         if gpus := self.launcher.shared_gpus(_most_ranks(case)):

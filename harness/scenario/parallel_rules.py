@@ -139,7 +139,7 @@ def _check_phase_with_experts(scenario: Scenario, index: int) -> None:
     if is_autoep and (size := setting(config, "expert_parallel.autoep_size", phase.ep)) != phase.ep:
         raise Problem(place, f"the raw config's autoep_size is {size}, and phase {index} has ep {phase.ep}")
     for key, default in _ROUTING_DEFAULTS.items():
-        if setting(config, f"expert_parallel.{key}", default) != default:
+        if setting(config, f"expert_parallel.{key}", default) not in (default, "auto"):
             raise Problem(place, f"the reference is the model as Transformers has it, which {key} would change")
 
 

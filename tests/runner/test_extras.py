@@ -26,3 +26,12 @@ def test_trainer_and_transformers_5_need_a_newer_accelerate(monkeypatch):
     versions["transformers"] = "5.0.0"
     with pytest.raises(HarnessError, match=r"needs accelerate 1\.1 or later"):
         require_extras(*case_of(ACCELERATE))
+
+
+def test_autoep_is_skipped_beside_transformers_4(session, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", {"transformers": "4.57.1"}.get)
+    model = {"type": "hf", "config": {"model_type": "mixtral"}}
+    (case,) = case_of({"model": model, "optimizer": {"type": "adamw"}, "phases": [{"zero": 2, "dp": 2, "ep": 2}]})
+    result = session.run(case)
+    assert result.verdict == "skipped"
+    assert "Transformers 5" in result.reason

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
+from harness.runner.extras import has_autoep
 from harness.scenario.cases import case_of
 from harness.scenario.parameters import assign_groups
 from harness.scenario.problems import Problem
@@ -16,7 +16,7 @@ SIZES |= {"vocab_size": 11, "intermediate_size": 8, "initializer_range": 0.5}
 QWEN = SIZES | {"model_type": "qwen3_moe", "moe_intermediate_size": 8, "num_experts": 4, "num_experts_per_tok": 2}
 MIXTRAL = SIZES | {"model_type": "mixtral", "num_local_experts": 4}
 
-needs_autoep = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="AutoEP needs Transformers 5")
+needs_autoep = pytest.mark.skipif(not has_autoep(), reason="AutoEP needs Transformers 5")
 
 
 def task_of(model, optimizer=({"type": "sgd"},), **degrees):
