@@ -139,6 +139,7 @@ class Models:
                         (share * loss_scale).backward()
                     loss += share.item()
                     for name, layer in layers.items():
+                        assert layer.scores is not None
                         scores[name][rank, index] = layer.scores
         drew = not all(map(torch.equal, seeded, self._generator_states()))
         unused = trained.keys() - totals.sums.keys()

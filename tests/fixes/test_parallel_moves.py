@@ -4,13 +4,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from parallel_runs import build, differing, held, step
-from plain_training import on_ranks, warnings_of_fixes
+from plain_training import ADAMW, config, on_ranks, warnings_of_fixes
 
 import harness
 import harness.fixes
+from harness.runner.extras import has_autoep
 
 BF16 = {"bf16": {"enabled": True}}
 DATA_FIRST = {"use_data_before_expert_parallelism": True}
+needs_autoep = pytest.mark.skipif(not has_autoep(), reason="AutoEP needs Transformers 5 and a recent DeepSpeed")
 
 
 def move(folder, source, targets):
@@ -115,3 +117,71 @@ def refusal_of_a_new_buffer(folder):
 
 def test_the_first_stage_raises_what_only_the_last_one_finds(session, tmp_path):
     assert "it has nothing for 4.new" in on_ranks(session, refusal_of_a_new_buffer, tmp_path)
+
+
+_SMALL = {"hidden_size": 16, "intermediate_size": 8, "moe_intermediate_size": 8, "vocab_size": 12}
+_SMALL |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+_LATENT = {"kv_lora_rank": 4, "q_lora_rank": 4, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}
+WITH_SHARED_EXPERTS = {
+    "qwen2_moe": _SMALL | {"num_experts": 4, "shared_expert_intermediate_size": 8},
+    "deepseek_v3": _SMALL
+    | _LATENT
+    | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1},
+}
+
+
+def autoep(model_type, zero, ep, universal=False):
+    import deepspeed
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(zero)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **WITH_SHARED_EXPERTS[model_type]))
+    for name, buffer in model.named_buffers():
+        if "correction_bias" in name:
+            buffer.uniform_(0, 0.01)
+    settings = config(zero, ADAMW, universal=universal, expert_parallel={"enabled": True, "autoep_size": ep})
+    return deepspeed.initialize(model=model, config=settings)[0]
+
+
+def move_shared_experts(folder, model_type):
+    harness.fixes.apply()
+    engine, tokens = autoep(model_type, zero=2, ep=2), torch.arange(12).view(2, 6).roll(dist.get_rank())
+    engine.backward(engine(tokens, labels=tokens).loss)
+    engine.step()
+    saved = harness.snapshot(engine)
+    for zero, ep, is_converted in ((3, 1, True), (0, 2, False), (1, 1, False)):
+        engine.save_checkpoint(folder / str(zero), tag="native")
+        if is_converted and dist.get_rank() == 0:
+            harness.convert(folder / str(zero) / "native", folder / str(zero) / "converted")
+        dist.barrier()
+        engine = autoep(model_type, zero, ep, is_converted)
+        engine.load_checkpoint(str(folder / str(zero)), tag="converted" if is_converted else "native")
+        harness.assert_same_state(saved, harness.snapshot(engine))
+
+
+@pytest.mark.nightly
+@needs_autoep
+@pytest.mark.parametrize("model_type", WITH_SHARED_EXPERTS)
+def test_shared_experts_and_a_routers_bias_move(session, tmp_path, model_type):
+    on_ranks(session, move_shared_experts, tmp_path, model_type)
+
+
+def warnings_of_an_unknown_engine(folder):
+    """By its EP degree."""
+    harness.fixes.apply()
+    autoep("qwen2_moe", zero=1, ep=2).save_checkpoint(folder)
+    found = {}
+    for ep in (2, 1):
+        engine = autoep("qwen2_moe", zero=1, ep=ep)
+        engine.__class__ = type("Own", (type(engine),), {})
+        with warnings_of_fixes() as found[ep]:
+            engine.load_checkpoint(str(folder))
+    return found
+
+
+@pytest.mark.nightly
+@needs_autoep
+def test_another_ep_degree_that_is_left_to_deepspeed_gets_a_warning(session, tmp_path):
+    found = on_ranks(session, warnings_of_an_unknown_engine, tmp_path)
+    assert found[2] == []
+    assert "direct: it does not cover the class" in found[1][0]

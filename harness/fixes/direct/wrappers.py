@@ -14,8 +14,9 @@ from harness.fixes.direct.route import Route, find_route
 from harness.fixes.patching import Wrapper, overridden, warn
 from harness.fixes.universal import loading, stamping
 from harness.fixes.universal.agreement import failing_together, first_ranks_answer
-from harness.fixes.universal.placement import unknown_to_loader
+from harness.fixes.universal.placement import ep_degree, unknown_to_loader
 from harness.fixes.universal.pointers import first_model_file, tag_in
+from harness.formats.expert_names import autoep_layers
 from harness.formats.stamps import STAMP
 from harness.scenario.settings import setting
 
@@ -88,6 +89,8 @@ def _is_of_another_layout(engine: Any, load_dir: Path, tag: Any) -> bool:
     tag = tag_in(load_dir / "latest") if tag is None else tag
     if tag is None or (saved := first_model_file(load_dir / str(tag))) is None:
         return False
+    if any(layer["ep_size"] != ep_degree(engine) for layer in autoep_layers(saved)):
+        return True  # of MoE, DeepSpeed refuses another degree itself
     layout = saved.get("dp_world_size"), saved.get("mp_world_size"), setting(saved, _STAGE, stage)
     return layout != (engine.seq_dp_world_size, engine.mp_world_size, stage)
 

@@ -146,8 +146,9 @@ class Fit:
         saved_group_of = {name: index for index, members in enumerate(self.checkpoint.members) for name in members}
         found: dict[int, int] = {}
         for master in partitions.masters(self.engine.optimizer):
-            for name in filter(saved_group_of.__contains__, map(self.names.get, master.parameters)):
-                found.setdefault(master.group, saved_group_of[name])
+            for parameter in master.parameters:
+                if (name := self.names.get(parameter, "")) in saved_group_of:
+                    found.setdefault(master.group, saved_group_of[name])
         count, last = (
             len(partitions.base_optimizer(self.engine.optimizer).param_groups),
             len(self.checkpoint.groups) - 1,
