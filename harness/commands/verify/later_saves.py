@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from harness.commands.verify import generators
 from harness.commands.verify.recording import Outcome, Parting, Recording
 from harness.drivers.script import journal
+from harness.errors import CheckpointError
+from harness.formats.dcp.metadata import METADATA, read_folder
+from harness.formats.dcp.nesting import dotted
 from harness.formats.diffing import allowances, trees
 from harness.formats.diffing.file_contents import read_contents, same_file_bytes
 from harness.formats.diffing.notes import listed
+from harness.formats.files.changes import Watch
+from harness.formats.files.lazy import value_of
 from harness.results import Difference
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
@@ -47,10 +53,16 @@ def compare_later_saves(first: Recording, resumed: Recording, outcome: Outcome) 
             "anything that the script neither saves nor uses in a step, such as an EMA in a dict"
         )
     differences, other_generators = [], _other_generators(first, resumed)
-    for names in _pairs(first, resumed, outcome):
+    pairs = _pairs(first, resumed, outcome)
+    dcp_folders = {Path(name).parent for name, _ in pairs if Path(name).name == METADATA}
+    for names in pairs:
         paths = first.out / names[0], resumed.out / names[1]
         outcome.elements += 1
-        if not same_file_bytes(*paths):
+        if paths[0].name == METADATA:
+            differences += _differences_in_dcp(names[0], paths, other_generators, outcome)
+        elif names[0].endswith(_SEVERAL_ARCHIVES) and Path(names[0]).parent in dcp_folders:
+            continue
+        elif not same_file_bytes(*paths):
             differences += _differences(names[0], paths, other_generators, outcome)
     if not differences:
         return None
@@ -88,9 +100,38 @@ def _differences(name: str, paths: tuple[Path, Path], other_generators: set[str]
     if one is None or other is None:
         outcome.not_compared.append(f"{name}: its bytes differ, but it is of a kind that cannot be read")
         return []
+    return _unexcused(name, trees.walk(name, one[0], other[0]), other_generators, outcome)
+
+
+def _differences_in_dcp(
+    metadata: str, paths: tuple[Path, Path], other_generators: set[str], outcome: Outcome
+) -> list[Difference]:
+    """The folder is one file in effect, and is read an item at a time."""
+    name = str(Path(metadata).parent)
+
+    def walk() -> Iterator[trees.Found]:
+        one, other = (read_folder(path.parent, False, Watch()).items for path in paths)
+        for key in one | other:
+            sides = ({dotted(key): value_of(items[key])} if key in items else {} for items in (one, other))
+            for path, difference in trees.walk(name, *sides):
+                yield trees.Found((*map(str, key), *path[1:]), difference)
+
+    return _unexcused(name, _as_far_as_readable(name, walk(), outcome), other_generators, outcome)
+
+
+def _as_far_as_readable(name: str, found: Iterator[trees.Found], outcome: Outcome) -> Iterator[trees.Found]:
+    try:
+        yield from found
+    except CheckpointError as error:
+        outcome.not_compared.append(f"{name}: it cannot be read to its end: {error}")
+
+
+def _unexcused(
+    name: str, found: Iterable[trees.Found], other_generators: set[str], outcome: Outcome
+) -> list[Difference]:
     differences = []
     excused: dict[str, list[str]] = {}
-    for path, difference in trees.walk(name, one[0], other[0]):
+    for path, difference in found:
         if why := _excuse(Path(name), path, difference, other_generators):
             excused.setdefault(why, []).append(difference.state)
         else:

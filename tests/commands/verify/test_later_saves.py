@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from recorded_runs import PYTHON, verdict
+from torch_runs import save
 
 
 def saved_again(run, content, name="last.pt"):
@@ -67,3 +68,38 @@ def test_a_file_that_only_the_resumed_run_overwrites_is_compared(first, resumed)
     torch.save({"loss": 0.1}, first.out / "best.pt")
     saved_again(resumed, {"loss": 0.3}, "best.pt")
     assert verdict(first, resumed).reason.startswith("the next save differs in loss of best.pt")
+
+
+def saved_again_by_dcp(run, content):
+    folder = save(content, run.out / "step-6")
+    run.later_files += sorted(str(file.relative_to(run.out)) for file in folder.iterdir())
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ({"ema": {"w": torch.ones(3)}, "tokens": 7}, "the next save differs in ema.w of step-6"),
+        ({"ema": {"w": torch.zeros(3)}, "tokens": 4}, "the next save differs in tokens of step-6"),
+        ({"ema": {"w": torch.zeros(3)}}, "the next save differs in tokens of step-6"),
+    ],
+)
+def test_a_later_dcp_folder_is_compared_item_by_item(first, resumed, other, words):
+    saved_again_by_dcp(first, {"ema": {"w": torch.zeros(3)}, "tokens": 7})
+    saved_again_by_dcp(resumed, other)
+    assert verdict(first, resumed).reason.startswith(words)
+
+
+def test_equal_dcp_folders_leave_only_the_time_uncompared(first, resumed):
+    for run, seconds in ((first, 1.5), (resumed, 2.5)):
+        saved_again_by_dcp(run, {"ema": torch.zeros(3), "train": {"elapsed": seconds}})
+    result = verdict(first, resumed)
+    assert result.verdict == "passed"
+    about_it = [item for item in result.not_compared if "step-6" in item]
+    assert about_it == ["step-6 train.elapsed: not the same, but that is a time"]
+
+
+def test_a_later_dcp_folder_that_is_cut_short_is_named(first, resumed):
+    saved_again_by_dcp(first, {"ema": torch.zeros(3)})
+    (saved_again_by_dcp(resumed, {"ema": torch.zeros(3)}) / "__0_0.distcp").write_bytes(b"PK")
+    assert "step-6: it cannot be read to its end" in verdict(first, resumed).not_compared[-1]
