@@ -141,12 +141,13 @@ def snapshot(engine: Any, optimizer: Any = None, scheduler: Any = None) -> Snaps
 def assert_same_state(expected: Snapshot, actual: Snapshot) -> None:
     """Raises `StateMismatch`, an AssertionError, unless two snapshots are equal bit for bit.
 
-    The choice of kernel may differ, as docs/reference/state.md says. It warns of any value that it cannot read.
+    The choice of kernel may differ, as docs/reference/state.md says. It warns of any value that it cannot read, and
+    between DeepSpeed and torch's engines of what only one of them keeps.
     """
     __tracebackhide__ = True
-    from harness.engines.deepspeed.equivalence import compare_states
+    from harness.engines import snapshots
 
-    comparison = compare_states(expected, actual)
+    comparison = snapshots.compare(expected, actual)
     if comparison.not_compared:
         warnings.warn(f"not compared: {'; '.join(comparison.not_compared)}", stacklevel=2)
     if not comparison.passed:

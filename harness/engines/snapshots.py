@@ -7,8 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from harness.engines.crossing import compare_scripts
+from harness.engines.deepspeed.equivalence import compare_states
 from harness.engines.torch.capture import TorchCapture, unwrapped
 from harness.errors import InputError
+from harness.results import Comparison
+from harness.state import names
 from harness.state.pieces import assemble
 from harness.state.snapshot import Snapshot
 
@@ -31,6 +35,11 @@ def take(engine: Any, optimizer: Any, scheduler: Any) -> Snapshot:
         by_rank = [None] * dist.get_world_size()
         dist.all_gather_object(by_rank, own)
     return assemble(piece for pieces in by_rank for piece in pieces)
+
+
+def compare(expected: Snapshot, actual: Snapshot) -> Comparison:
+    are_deepspeeds = {any(owner == names.ENGINE for owner, _ in state.values) for state in (expected, actual)}
+    return compare_states(expected, actual) if len(are_deepspeeds) == 1 else compare_scripts(expected, actual)
 
 
 def _listed(given: Any) -> list[Any]:
