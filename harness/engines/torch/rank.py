@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -68,10 +69,9 @@ class TorchRank:
     def adopt(self, module: torch.nn.Module, optimizer: Any, scheduler: Any) -> None:
         """Takes what was built: the module to call, and the optimizer without a front end's wrapper."""
         with stage("capturing", "harness"):
-            found = wrapping.engine_and_degrees(module)
-            declared = (self.phase.engine, self.phase.dp, self.phase.replicas, self.phase.tp)
+            found, declared = wrapping.layout_of(module), replace(self.phase.layout, accumulate=1)
             if found != declared:
-                raise HarnessError(f"the engine, DP, replicas and TP are {found}, and the scenario says {declared}")
+                raise HarnessError(f"{found} runs, and the scenario says {declared}")
             self.module, self.optimizer, self.scheduler = module, optimizer, scheduler
             self.state = RunState(self.rank, self.model, optimizer, scheduler, self.task.dtype)
 

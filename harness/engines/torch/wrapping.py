@@ -56,14 +56,14 @@ def _blocks(task: Task, model: nn.Module) -> list[nn.Module]:
     return [block for block in reversed(blocks) if all(uses[parameter] == 1 for parameter in block.parameters())]
 
 
-def engine_and_degrees(module: nn.Module) -> tuple[str, int, int, int]:
-    """What really runs: the engine, DP, the replicas and TP."""
+def layout_of(module: nn.Module) -> Layout:
+    """What really runs."""
     if isinstance(module, DistributedDataParallel):
-        return "ddp", module.process_group.size(), 1, 1
+        return Layout(0, module.process_group.size(), engine="ddp")
     if sharded := degrees(module):
-        meshes = [parameter.device_mesh for parameter in module.parameters() if isinstance(parameter, DTensor)]
-        return "fsdp2", *sharded, max(mesh.size() for mesh in meshes) // sharded.dp
-    return "ddp", 1, 1, 1  # as a front end runs one process
+        ranks = max(own.device_mesh.size() for own in module.parameters() if isinstance(own, DTensor))
+        return Layout(0, sharded.dp, ranks // sharded.dp, engine="fsdp2", replicas=sharded.replicas)
+    return Layout(0, 1, engine="ddp")  # as a front end runs one process
 
 
 @contextlib.contextmanager
