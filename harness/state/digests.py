@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 import xxhash
 
-from harness.state.stretches import chunks
+from harness.state.stretches import byte_view, chunks
 
 _BLOCK = 4096  # elements
 _FP32_BYTES = 4
@@ -49,7 +49,7 @@ def digest_of_part(flat: torch.Tensor, start: int) -> PartDigest:
     hashes, has_nan, size = [], False, _BLOCK * _FP32_BYTES
     for (chunk,) in chunks(flat[first:last]):
         numbers = _in_fp32(chunk)
-        content = numbers.view(torch.uint8).numpy().data
+        content = byte_view(numbers).numpy().data
         hashes.append(
             b"".join([xxhash.xxh3_128_digest(content[at : at + size]) for at in range(0, len(content), size)])
         )
@@ -81,9 +81,7 @@ def digest_of_tensor(tensor: torch.Tensor) -> Digest:
         return joined([digest_of_part(flat, 0)], shape)
     content = xxhash.xxh3_128()
     for (chunk,) in chunks(flat):
-        content.update(
-            (chunk if chunk.is_floating_point() else chunk.long()).cpu().contiguous().view(torch.uint8).numpy().data
-        )
+        content.update(byte_view(chunk if chunk.is_floating_point() else chunk.long()).numpy().data)
     return Digest(shape, content.hexdigest(), bool(flat.isnan().any()))
 
 

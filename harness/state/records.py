@@ -22,6 +22,7 @@ from harness.state.large import LARGE_BYTES, TensorFile
 from harness.state.names import BUFFER, MASTER, WORKING, MomentName
 from harness.state.pieces import Piece, assemble
 from harness.state.snapshot import Snapshot
+from harness.state.stretches import byte_view
 
 _TENSORS = "tensors"
 
@@ -183,7 +184,7 @@ class _TensorPickler(pickle.Pickler):
             return NotImplemented
         if value.numel() == 0:
             return _tensor, (None, value.dtype, tuple(value.shape))
-        content = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        content = byte_view(value).numpy()
         return _tensor, (pickle.PickleBuffer(content.data), value.dtype, tuple(value.shape))
 
 

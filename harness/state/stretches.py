@@ -70,6 +70,12 @@ def chunks(first: torch.Tensor, *others: Any, size: int = _CHUNK) -> list[tuple[
     return list(zip(*columns, strict=True))
 
 
+def byte_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Flat, and on the CPU. `contiguous` would not do: it leaves the stride of a tensor of at most one element."""
+    flat = tensor.detach().cpu().reshape(-1)
+    return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
 def map_chunks(
     work: Callable[..., Found], first: torch.Tensor, *others: Any, device: torch.device | None = None
 ) -> list[Found]:

@@ -128,3 +128,14 @@ def test_each_nan_of_a_frozen_tensor_is_a_code_of_its_own(dtype):
     nans = codes.view(words)[codes.float().isnan()]
     for length in (1, 4096):
         assert len({digest_of_tensor(nan.repeat(length).view(dtype)) for nan in nans}) == len(nans)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+@pytest.mark.parametrize("length", [0, 1, 6, 5000])
+def test_a_strided_view_stands_for_its_elements(tmp_path, dtype, length):
+    """Such as `labels[rank::ranks]`. torch calls it contiguous once it has at most one element."""
+    view = (VALUES.view(-1).double() * 1000.1).to(dtype)[::2][:length]
+    packed = torch.tensor(view.tolist(), dtype=dtype)
+    assert digest_of_tensor(view) == digest_of_tensor(packed)
+    RecordWriter(tmp_path, 0).finish("saved", [Piece(KEY, view, Region(0))])
+    assert torch.equal(read_moment(tmp_path, "saved", 1).state[KEY], packed)

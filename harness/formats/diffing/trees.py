@@ -15,6 +15,7 @@ from harness.formats.files.stored import AnyTensor, flattened, loaded, same_byte
 from harness.results import Comparison, Difference
 from harness.state.compare import compare_values
 from harness.state.names import Key
+from harness.state.stretches import byte_view
 from harness.state.values import plain
 
 _ABSENT = object()
@@ -134,7 +135,7 @@ def compare_bits(key: Key, expected: AnyTensor, actual: AnyTensor) -> Comparison
     if first.is_floating_point() and second.is_floating_point():
         common = torch.promote_types(first.dtype, second.dtype)
         first, second = first.to(common), second.to(common)
-        bits = (tensor.flatten().contiguous().view(torch.uint8).view(-1, common.itemsize) for tensor in (first, second))
+        bits = (byte_view(tensor).view(-1, common.itemsize) for tensor in (first, second))
         alike = torch.eq(*bits).all(1).view(first.shape) & first.isnan()
         first, second = first.masked_fill(alike, 0), second.masked_fill(alike, 0)
     found = compare_values(key, first, second)
