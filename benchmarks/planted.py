@@ -11,9 +11,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from fixtures.faults import FAULTS
+from fixtures.faults import CONTROLS, FAULTS
 from fixtures.faults.fault import KERNELS, run
-from fixtures.faults.hosts import HOSTS
 from harness.runner.session import Session
 
 COLUMNS = list(itertools.product(KERNELS, ("fp32", "bf16", "fp16")))
@@ -30,7 +29,7 @@ def main(words: list[str]) -> int:
         print(f"no fault's name contains {' or '.join(words)}", file=sys.stderr)
         return 2
     used = [(fault.host, kernels, precision) for fault, kernels, precision in runs]
-    controls = [(name, *column) for name in HOSTS for column in COLUMNS if (HOSTS[name], *column) in used]
+    controls = [(name, *column) for name in CONTROLS for column in COLUMNS if (CONTROLS[name], *column) in used]
     planted, caught, problems = Counter(), Counter(), []
 
     def report(problem: str) -> None:
@@ -49,7 +48,7 @@ def main(words: list[str]) -> int:
                 caught[area, kernels, precision] += not miss
         misses = len(problems)
         for name, kernels, precision in controls:
-            result = run(session, HOSTS[name] | {"precision": precision, "kernels": kernels})
+            result = run(session, CONTROLS[name] | {"precision": precision, "kernels": kernels})
             if result.verdict != "passed":
                 cause = result.crash or result.failed_checks or result.reason
                 report(f"FALSE ALARM on {name} in {precision} on {kernels} kernels: {cause}")

@@ -4,10 +4,8 @@ import itertools
 
 import pytest
 
-from fixtures.faults import FAULTS
+from fixtures.faults import CONTROLS, FAULTS
 from fixtures.faults.fault import run
-from fixtures.faults.hosts import HOSTS
-from fixtures.faults.torch_engines import TORCH_HOSTS
 from harness.results import Check, Difference, Result
 
 
@@ -24,7 +22,7 @@ def plantings():
 
 
 def controls():
-    for name, host in (HOSTS | {f"torch_{name}": host for name, host in TORCH_HOSTS.items()}).items():
+    for name, host in CONTROLS.items():
         guests = [fault for fault in FAULTS if fault.host == host]
         used = {pair for fault in guests for pair in itertools.product(fault.precisions, fault.kernels)}
         for precision, kernels in sorted(used):
