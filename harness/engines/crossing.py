@@ -104,7 +104,7 @@ def _may_be_one_sided(groups: list[Group], key: Key, state: Snapshot) -> bool:
     owner, name = key
     if names.is_group(owner):
         index = names.group_index(owner)
-        return name not in (*_RATES, *(groups[index].options if index < len(groups) else ()))
+        return name not in (*_RATES, *(groups[index].options if index is not None and index < len(groups) else ()))
     if not names.is_parameter(owner):
         return _is_deepspeeds_own(key)
     number = state.values.get((owner, names.GROUP))  # None where only the kinds of state are compared
