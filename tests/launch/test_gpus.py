@@ -169,6 +169,16 @@ def test_strict_and_auto_want_a_gpu_for_each_rank(device, strict, verdict):
     assert "needs 3 GPUs, and torch sees 2" in result.reason
 
 
+def test_torchs_engines_count_their_gpus_and_share_them_as_deepspeed_does(launcher, session, monkeypatch):
+    monkeypatch.setattr(launcher, "gpus", GPUS[:1])
+    monkeypatch.setitem(launcher._connections, "cpu", session.launcher.connect())
+    cases = gather_cases([GROWS | {"phases": [{"engine": name, "dp": 2, "steps": 1} for name in ("fsdp2", "ddp")]}])
+    (refused,) = run_cases(cases, Session(launcher=launcher, strict=True)).results
+    assert (refused.verdict, "needs 2 GPUs" in refused.reason) == ("error", True)
+    (shared,) = run_cases(cases, Session(launcher=launcher)).results
+    assert (shared.verdict, shared.exercised["shared_gpus"]) == ("passed", 1)
+
+
 def gathered(monkeypatch, device, *nodes):
     """Each node is a count of torchrun's processes and a count of GPUs."""
     agents = []
