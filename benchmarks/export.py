@@ -56,7 +56,7 @@ def exporters(work: Path, ours: Path, theirs: Path) -> list[Tool]:
             [*_OURS, str(work / "step"), str(ours), "--to", "safetensors"],
             partial(convert, work / "step", ours, to="safetensors", durable=False),
         ),
-        Tool("`zero_to_fp32.py`", [sys.executable, zero_to_fp32.__file__, *flags], stock),
+        Tool("`zero_to_fp32.py`", [sys.executable, str(work / "zero_to_fp32.py"), *flags], stock),
     ]
 
 
