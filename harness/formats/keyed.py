@@ -10,7 +10,7 @@ from typing import Any
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.dcp.chunks import Place
 from harness.formats.dcp.keying import Keying
-from harness.formats.dcp.nesting import KeyPath, dotted, nested
+from harness.formats.dcp.nesting import Items, KeyPath, dotted, nested
 from harness.formats.files.lazy import Lazy
 from harness.formats.run_state import RunState
 from harness.state import names
@@ -22,6 +22,12 @@ class KeyedCheckpoint(Checkpoint):
     state: RunState = field(default_factory=RunState)
     keying: Keying | None = None  # None for safetensors
     places: dict[KeyPath, Place] = field(default_factory=dict)  # of the client's items that are no tensors
+
+    def step_item(self) -> Items:
+        """The count of steps, if that was one of the script's own items."""
+        if not self.keying or self.keying.is_accelerates or self.state.step is None:
+            return {}
+        return {self.keying.step: self.state.step}
 
     def small_values(self) -> dict[Key, Any]:
         return {key: value for key, value in super().small_values().items() if key[0] != names.LOSS_SCALER}

@@ -221,7 +221,7 @@ def test_muon_gets_each_engines_options(tmp_path):
     assert {key: muons[key] for key in defaults.keys() - {"lr", "weight_decay"}}.items() <= defaults.items()
 
     run = Run(steps=1, optimizers=lambda groups: [torch.optim.Muon(groups[:1]), torch.optim.AdamW(groups[1:])])
-    back = harness.convert(save(run.state(), tmp_path / "torch"), tmp_path / "universal")
+    back, _ = converted(save(run.state(), tmp_path / "torch"), tmp_path / "universal")
     assert [group["use_muon"] for group in harness.open_checkpoint(back).groups] == [True, False]
     run.optimizers[0].param_groups[0]["adjust_lr_fn"] = "match_rms_adamw"
     assert "adjust_lr_fn='match_rms_adamw'" in refusal(save(run.state(), tmp_path / "other/saved"))

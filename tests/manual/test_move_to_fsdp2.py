@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+import harness
+
 from .pages import blocks_of
 from .reader import Reader
 
@@ -53,3 +55,34 @@ def test_trainers_default_takes_whole_files(reader):
     assert is_uninterrupted(reader, "full")
     assert (reader.folder / "full/checkpoint-9/optimizer.bin").is_file()
     reader.type("roundtrip diff full/checkpoint-9 first/checkpoint-9 --within 1e-3")
+
+
+def edited(reader, name, old, new):
+    script = (reader.folder / "train.py").read_text()
+    assert script.count(old) == 1
+    (reader.folder / f"{name}.py").write_text(script.replace(old, new))
+    return f"torchrun --nproc-per-node 2 {name}.py"
+
+
+ADAPTER = "import peft\nmodel = peft.get_peft_model(model, peft.LoraConfig(target_modules=['v_proj']))\n"
+ADAMW = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}}
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [("lora", "trainer = ", f"{ADAPTER}trainer = "), ("configured", "zero = {", f"zero = {{'optimizer': {ADAMW},")],
+    ids=["lora", "configured"],
+)
+def test_a_run_that_had_one_group_under_deepspeed_goes_on_with_two(name, old, new, reader):
+    run = edited(reader, name, old, new)
+    reader.type(f"{run} deepspeed {name}-first")
+    assert len(harness.open_checkpoint(reader.folder / f"{name}-first/checkpoint-3").groups) == 1
+    reader.type(f"roundtrip convert {name}-first/checkpoint-3 {name}-moved/checkpoint-3 --to dcp")
+    reader.type(f"{run} fsdp2 {name}-second {name}-moved/checkpoint-3")
+    assert losses(reader, f"{name}-second") == pytest.approx(losses(reader, f"{name}-first"), rel=1e-5)
+    first, second = (
+        harness.open_checkpoint(reader.folder / f"{name}-{own}/checkpoint-9") for own in ("first", "second")
+    )
+    moments = [key for key in first if key[1] == "exp_avg"]
+    assert moments
+    assert all((second[key] - first[key]).norm() <= 1e-3 * first[key].norm() for key in moments)

@@ -29,3 +29,14 @@ def test_the_benchmark_prints_a_row_for_each_tool(tmp_path):
     tools = [line.split("|")[2].strip() for line in ended.stdout.splitlines() if " MB |" in line]
     assert tools == ["`roundtrip convert`", "stock", "`cp -r`"]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.nightly
+def test_the_benchmark_of_exports_prints_a_row_for_each_tool(tmp_path):
+    arguments = ["--size", "1M", "--stages", "3", "--folder", tmp_path]
+    ended = subprocess.run(
+        [sys.executable, ROOT / "benchmarks/export.py", *arguments], capture_output=True, text=True, timeout=1800
+    )
+    assert ended.returncode == 0, ended.stderr[-3000:]
+    tools = [line.split("|")[2].strip(" `") for line in ended.stdout.splitlines() if " MB |" in line]
+    assert tools == ["--to safetensors", "zero_to_fp32.py", "--to universal", "dcp_to_torch_save"]

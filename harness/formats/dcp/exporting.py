@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from harness.errors import CheckpointError, InputError
 from harness.formats.contents import Checkpoint
-from harness.formats.dcp import front_ends
+from harness.formats.dcp import front_ends, groups, schedules
 from harness.formats.dcp.front_ends import MODEL_FILE, MODEL_FOLDER, OPTIMIZER_FILE, OPTIMIZER_FOLDER
 from harness.formats.dcp.keying import PRESETS, Keying, adapters_name
 from harness.formats.dcp.nesting import Items, dotted, flatten, nested
@@ -20,11 +20,12 @@ from harness.formats.dcp.whole_file import write_whole
 from harness.formats.diffing.notes import briefly
 from harness.formats.exports import export_plan
 from harness.formats.files import pickles
+from harness.formats.files.lazy import value_of
 from harness.formats.keyed import KeyedCheckpoint
 from harness.formats.leaving import run_state, without_objects
 from harness.formats.plan import Plan, RunJobs, crc_checks
 from harness.formats.run_state import RunState
-from harness.scenario.settings import setting
+from harness.state.values import plain
 
 _Part = Callable[[Path, RunJobs], None]
 
@@ -39,7 +40,11 @@ def plan(checkpoint: Checkpoint, keying: Keying | None) -> Plan:
         state = replace(state, client=state.client | copied)
     notes = list(state.notes)
     state = for_torchs_classes(checkpoint, without_objects(state, notes), notes)
-    planned = _for_accelerate(checkpoint, state, keying, notes) if keying.is_accelerates else _one(state, keying, notes)
+    if not state.knows_groups and not keying.is_flattened:
+        notes.append(groups.LOST_BY_FLATTENING)
+    if folders := front_ends.own_folders(state.beside):
+        notes.append(f"{briefly(own.name for own in folders)} in {state.beside}: only files are copied, not folders")
+    planned = (_for_accelerate if keying.is_accelerates else _one)(checkpoint, state, keying, notes)
     planned.notes = notes
     if not isinstance(checkpoint, KeyedCheckpoint):
         planned.checks = crc_checks(checkpoint.files)
@@ -52,19 +57,25 @@ def _natural_keying(checkpoint: Checkpoint, state: RunState) -> Keying:
     return PRESETS["accelerate" if state.beside else "plain"]
 
 
-def _one(state: RunState, keying: Keying, notes: list[str]) -> Plan:
+def _one(checkpoint: Checkpoint, state: RunState, keying: Keying, notes: list[str]) -> Plan:
     if len(keying.optimizers) not in (1, len(state.groups)):
         raise InputError(
             f"keys: it names {len(keying.optimizers)} optimizers. Name one, or one for each of the "
             f"{len(state.groups)} groups"
         )
     if keying.name == "torchtitan":
-        state = _for_torchtitan(state, notes)
+        state = _for_torchtitan(checkpoint, state, notes)
+    elif schedules.is_deepspeeds(state.scheduler):
+        notes.append(f"{schedules.has_no_twin(checkpoint)}. It is written as it is, and only that class can load it")
     items = (
         _model_items(state, keying) | optimizer_items(state, keying) | flatten(state.scheduler or {}, keying.scheduler)
     )
     if state.step is not None and keying.step not in state.client:
         items[keying.step] = state.step
+    elif (
+        state.step is not None and plain(value_of(state.client[keying.step])) != state.step
+    ):  # it counts something else
+        items[(*keying.step[:-1], "global_steps")] = state.step
     keys = set(map(dotted, items))
     if clashes := [path for path in state.client if dotted(path) in keys]:
         notes.append(f"the script's own {briefly(map(dotted, clashes))} is left out, since that key is taken")
@@ -81,17 +92,17 @@ def _model_items(state: RunState, keying: Keying) -> Items:
     return {(*keying.model, *path): item for path, item in (own | state.extra_states).items()}
 
 
-def _for_torchtitan(state: RunState, notes: list[str]) -> RunState:
+def _for_torchtitan(checkpoint: Checkpoint, state: RunState, notes: list[str]) -> RunState:
     tokens = ("train_state", "ntokens_seen")
-    if not state.groups or tokens in state.client:
+    if not state.groups or (tokens in state.client and isinstance(checkpoint, KeyedCheckpoint)):  # it is its own
         return state
-    notes.append(
-        "torchtitan's ntokens_seen starts from 0, and there is no dataloader's state: exclude that from loading"
-    )
-    scheduler = state.scheduler
-    if scheduler and state.step is not None:  # all that it reads of a scheduler
-        scheduler = {"last_epoch": state.step} | scheduler
-    return replace(state, scheduler=scheduler, client=state.client | {tokens: 0})
+    if tokens not in state.client:
+        notes.append(
+            "torchtitan's ntokens_seen starts from 0, and there is no dataloader's state: exclude that from loading"
+        )
+    state = schedules.with_initial_rates(schedules.as_a_lambda_lr(checkpoint, state, notes))
+    scheduler = {"last_epoch": state.step or 0} | (state.scheduler or {})  # it always has a scheduler
+    return replace(state, scheduler=scheduler, client={tokens: 0} | state.client)
 
 
 def _for_accelerate(checkpoint: Checkpoint, state: RunState, keying: Keying, notes: list[str]) -> Plan:
@@ -102,13 +113,16 @@ def _for_accelerate(checkpoint: Checkpoint, state: RunState, keying: Keying, not
     if not state.beside:
         notes.append(f"it has no {front_ends.TRAINER_STATE}, without which Trainer starts its data and its count again")
     copied, parts, names, working = front_ends.own_files(state.beside), [], [], []
-    if checkpoint.stacked:  # the scheduler's file has a rate for each of DeepSpeed's groups
+    if front_ends.is_trainers(state.beside) and not isinstance(checkpoint, KeyedCheckpoint):
+        state = groups.for_trainer(checkpoint, state, notes)
+    if len(state.groups) != len(checkpoint.groups):  # the scheduler's file has a rate for each of DeepSpeed's groups
         copied = [file for file in copied if file != front_ends.scheduler_file(state.beside)]
     if front_ends.scheduler_file(state.beside) not in copied and state.groups:
-        state, scheduler = _scheduler_for_a_front_end(checkpoint, state, notes)
-        for name in _scheduler_names(state) if scheduler else ():
+        _check_scheduler(state, notes)
+        state = schedules.as_a_lambda_lr(checkpoint, state, notes)
+        for name in _scheduler_names(state) if state.scheduler else ():
             names.append(name)
-            parts.append(functools.partial(_write_small, scheduler, name))
+            parts.append(functools.partial(_write_small, state.scheduler, name))
     if keying.name == "accelerate-full":
         contents = {MODEL_FILE: state.module() | nested(state.extra_states)}
         if state.groups:
@@ -141,35 +155,14 @@ def _scheduler_names(state: RunState) -> list[str]:
     return ["scheduler.pt" if front_ends.is_trainers(state.beside) else "scheduler.bin"]
 
 
-def _scheduler_for_a_front_end(
-    checkpoint: Checkpoint, state: RunState, notes: list[str]
-) -> tuple[RunState, dict[str, Any] | None]:
-    """Without scheduler.pt, Trainer silently loads no optimizer either."""
+def _check_scheduler(state: RunState, notes: list[str]) -> None:
     if state.scheduler is None:
         if front_ends.is_trainers(state.beside):
             raise CheckpointError(f"{state.beside}: scheduler.pt is missing, and Trainer would then load no optimizer")
         notes.append("it has no scheduler, and without scheduler.pt Trainer silently loads no optimizer")
-        return state, None
-    if "last_batch_iteration" not in state.scheduler:
-        return state, state.scheduler
-    kind = setting(checkpoint.header, "ds_config.scheduler.type", "scheduler")
-    notes.append(
-        f"DeepSpeed's {kind} has no twin in torch. Only its step and the next step's rates cross; after that step "
-        "the resuming script's own schedule sets the rates"
-    )
-    steps = state.scheduler["last_batch_iteration"] + 1
-    # The template has an `initial_lr`, which only a scheduler that is built after the load reads.
-    groups = [{"initial_lr": options["lr"]} | options for options in state.groups]
-    rates = [options["lr"] for options in groups]
-    return replace(state, groups=groups), {
-        "last_epoch": steps,
-        "_step_count": steps + 1,
-        "_last_lr": rates,
-        "lr_lambdas": [],
-    }
 
 
-def _write_parts(parts: list[_Part], folder: Path, run: RunJobs) -> None:
+def _write_parts(parts: Sequence[_Part], folder: Path, run: RunJobs) -> None:
     for part in parts:
         part(folder, run)
 

@@ -11,6 +11,7 @@ from typing import Any
 from harness.errors import CheckpointError
 from harness.formats.diffing.allowances import FILES
 from harness.formats.files import integrity, pickles
+from harness.formats.folders import holds_checkpoint
 
 MODEL_FOLDER, OPTIMIZER_FOLDER = "pytorch_model_fsdp_0", "optimizer_0"
 MODEL_FILE, OPTIMIZER_FILE = "pytorch_model_fsdp.bin", "optimizer.bin"
@@ -21,6 +22,7 @@ _OF_AN_ENGINE = re.compile(
     r"latest(_universal)?|zero_to_\w+\.py|(pytorch_model_fsdp|optimizer)\.bin|\.roundtrip\.jsonl"
     r"|(pytorch_model|model)(-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?"
 )
+_OF_A_SECOND_MODEL = re.compile(r"pytorch_model_\d+")  # which Accelerate has DeepSpeed save there
 _OF_A_MODEL = re.compile(
     r"(\w+_)?config\.json|tokenizer\.(json|model)|(special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
     r"|(spiece|sentencepiece\.bpe)\.model|chat_template\.jinja"
@@ -43,6 +45,13 @@ def own_files(folder: Path | None) -> list[Path]:
     """Those that hold no engine's state, and so go with the checkpoint to another engine."""
     entries = sorted(folder.iterdir()) if folder else []
     return [entry for entry in entries if entry.is_file() and not _OF_AN_ENGINE.fullmatch(entry.name)]
+
+
+def own_folders(folder: Path | None) -> list[Path]:
+    """Such as that of a second adapter."""
+    entries = sorted(folder.iterdir()) if folder else []
+    inside = (entry for entry in entries if entry.is_dir() and entry.name not in (MODEL_FOLDER, OPTIMIZER_FOLDER))
+    return [entry for entry in inside if not holds_checkpoint(entry) or _OF_A_SECOND_MODEL.fullmatch(entry.name)]
 
 
 def model_files(folder: Path | None) -> list[Path]:

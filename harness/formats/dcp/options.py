@@ -61,6 +61,21 @@ def for_deepspeed(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return translated
 
 
+def ignored_by_deepspeeds_adam(groups: list[dict[str, Any]]) -> list[str]:
+    """A note on each option that its kernels take from a checkpoint and never look at."""
+    notes = []
+    for index, options in enumerate(groups):
+        ignored = [f"{name}=True" for name in ("amsgrad", "maximize") if options.get(name)]
+        if options.get(DECOUPLED) is False and options.get("weight_decay"):
+            ignored.append(f"{DECOUPLED}=False")
+        if ignored and "amsgrad" in options:
+            notes.append(
+                f"group {index} has {' and '.join(ignored)}, which DeepSpeed's own Adams do not read from a "
+                "checkpoint. Give the engine torch's class"
+            )
+    return notes
+
+
 def is_neutral(name: str, value: Any) -> bool:
     """Whether a class that lacks the option steps as one with this value does."""
     if name == "adjust_lr_fn" and value == "original":

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.errors import CheckpointError
 from harness.formats.dcp.keying import PRESETS, Keying, adapters_name
-from harness.formats.dcp.nesting import Items, KeyPath, dotted, mended_scheduler, nested, under
+from harness.formats.dcp.nesting import Items, KeyPath, dotted, flatten, mended_scheduler, nested, under
 from harness.formats.files.lazy import Lazy, value_of
 from harness.formats.files.stand_ins import as_saved
 from harness.formats.run_state import RunState
@@ -16,7 +16,7 @@ from harness.state.values import plain
 
 _GROUPS, _STATE = "param_groups", "state"
 _USUAL_FOR_A_MODEL = ("model", "module", "model_state_dict", "model_state", "state_dict")
-_USUAL_FOR_A_STEP = ("step", "global_step", "global_steps", "iteration")
+_USUAL_FOR_A_STEP = ("global_steps", "global_step", "step", "iteration")
 _TORCH_SCALARS = {"step", "mu_product", "eta", "mu"}
 
 
@@ -31,6 +31,7 @@ class _Optimizer:
 
 
 def sort_items(items: Items) -> tuple[RunState, Keying]:
+    items = _as_torch_flattens_now(items)
     state, optimizers = RunState(), []
     for root, is_flattened in _optimizer_roots(items).items():
         read = _flattened_optimizer if is_flattened else _nested_optimizer
@@ -57,6 +58,15 @@ def sort_items(items: Items) -> tuple[RunState, Keying]:
             keying, optimizers=tuple(roots if len(optimizers) > 1 else roots[:1]), is_flattened=not state.knows_groups
         )
     return state, _take_progress(state, keying)
+
+
+def _as_torch_flattens_now(items: Items) -> Items:
+    """Up to torch 2.3 whatever held no tensor was one item, such as all the groups, or the scheduler."""
+    opened: Items = {}
+    for path, item in items.items():
+        is_several = path[-1] == _GROUPS or (isinstance(item, dict) and "last_epoch" in item)
+        opened |= flatten(item, path) if is_several else {path: item}
+    return opened
 
 
 def _optimizer_roots(items: Items) -> dict[KeyPath, bool]:

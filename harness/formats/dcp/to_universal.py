@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from harness.errors import CheckpointError
-from harness.formats.dcp import front_ends, options
+from harness.formats.dcp import front_ends, groups, options
 from harness.formats.dcp.nesting import Items, dotted, nested
 from harness.formats.diffing import rank_files
 from harness.formats.diffing.notes import briefly
@@ -43,6 +43,9 @@ def plan(source: KeyedCheckpoint) -> Plan:
         state = _for_deepspeed(without_objects(source.state, notes), notes)
     except CheckpointError as error:
         raise CheckpointError(f"{source.folder}: {error}") from None
+    # The script will look for its count among its own items.
+    own_count = {path: count for path, count in source.step_item().items() if path != ("global_steps",)}
+    state = replace(state, client=own_count | state.client)
     checkpoint = keyed_checkpoint(source.folder, source.kind, source.files, state)
     checkpoint.header = _model_file(source.kind, state, notes)
     claim = claim_of((key for key in checkpoint.entries if key[1] != BUFFER), 1)
@@ -61,7 +64,15 @@ def _for_deepspeed(state: RunState, notes: list[str]) -> RunState:
         notes.append("there is no optimizer state in it, so load it with load_module_only=True")
     elif state.scheduler is None and not front_ends.scheduler_file(state.beside):
         notes.append("no scheduler was found in it; if the engine has one, load with load_lr_scheduler_states=False")
+    if not state.knows_groups:
+        notes.append(f"{groups.LOST_BY_FLATTENING}. DeepSpeed's own loader needs the script to have those groups")
+    if (rates := len((state.scheduler or {}).get("base_lrs", state.groups))) != len(state.groups) and state.groups:
+        notes.append(
+            f"its scheduler has rates for {rates} of the optimizers' groups, and there are {len(state.groups)}"
+        )
+    notes += options.ignored_by_deepspeeds_adam(state.groups)
     _note_uneven_states(state, notes)
+    state = groups.without_empty_groups(state, notes)
     scheduler = state.scheduler
     if scheduler and scheduler.keys() == {"last_epoch"}:  # as torchtitan saves its LambdaLR
         scheduler = scheduler | {"lr_lambdas": []}

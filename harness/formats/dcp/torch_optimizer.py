@@ -45,7 +45,7 @@ def for_torchs_classes(checkpoint: Checkpoint, state: RunState, notes: list[str]
             f"{briefly(bare)} had no optimizer state and has none now; unless it is frozen, dcp.load will miss it"
         )
     if not isinstance(checkpoint, KeyedCheckpoint):
-        _check_deepspeeds_own(checkpoint, state, notes)
+        check_deepspeeds_own(checkpoint, state, notes)
     return replace(state, groups=groups, states=states)
 
 
@@ -57,7 +57,7 @@ def _is_decoupled(checkpoint: Checkpoint) -> bool | None:
     return kind.lower() == "adamw" or bool(setting(checkpoint.header, "ds_config.optimizer.params.adam_w_mode", True))
 
 
-def _check_deepspeeds_own(checkpoint: Checkpoint, state: RunState, notes: list[str]) -> None:
+def check_deepspeeds_own(checkpoint: Checkpoint, state: RunState, notes: list[str]) -> None:
     header, scale = checkpoint.header, getattr(checkpoint.loss_scaler, "cur_scale", 1)
     has_muon = checkpoint.zero and any(own.get("use_muon") for own in state.groups)
     if has_muon and scale != 1 and not header.get(UNSCALED_MOMENTUM) and not offloads_optimizer(header["ds_config"]):
@@ -68,11 +68,12 @@ def _check_deepspeeds_own(checkpoint: Checkpoint, state: RunState, notes: list[s
     if getattr(checkpoint.loss_scaler, "dynamic", False):
         notes.append(f"the loss scale, {scale:g}, is left out; a GradScaler will start from its own")
     if checkpoint.kind == "native" and (keys := rank_files.unknown_keys(checkpoint)):
-        notes.append(f"the optimizer saved {briefly(map(repr, keys))}, which get_state_dict drops; it is left out")
+        notes.append(f"the optimizer saved {briefly(map(repr, keys))} beside its states and groups; it is left out")
 
 
 def optimizer_state_dict(state: RunState, groups: Iterable[int]) -> dict[str, Any]:
-    by_name, saved, described = state.states_by_name(), {}, []
+    by_name, described = state.states_by_name(), []
+    saved: dict[str, dict[str, Any]] = {}
     for (name, key), items in state.whole_states.items():
         by_name.setdefault(name, {})[key] = nested(items)
     places = {name: place for place, name in enumerate(state.weights)}

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import CheckpointError
-from harness.formats.dcp import front_ends, options
+from harness.formats.dcp import front_ends, options, schedules
+from harness.formats.dcp.groups import scheduler_for
 from harness.formats.dcp.nesting import Items, dotted, flatten
 from harness.formats.diffing import copies, trees
 from harness.formats.diffing.closeness import CLIENT
@@ -26,6 +27,7 @@ from harness.formats.keyed import KeyedCheckpoint
 from harness.formats.leaving import run_state
 from harness.formats.reading import open_keyed
 from harness.formats.run_state import RunState
+from harness.formats.stamps import converted_from
 from harness.results import Comparison, Difference
 from harness.state import names
 from harness.state.compare import compare_values, key_differences
@@ -47,10 +49,16 @@ class AnySide:
         return run_state(self.checkpoint)
 
     @property
-    def kind(self) -> tuple[str, bool]:
+    def kind(self) -> tuple[str, bool, bool]:
         """Two checkpoints of one kind have a place for the same things."""
         keying = self.checkpoint.keying if isinstance(self.checkpoint, KeyedCheckpoint) else None
-        return self.checkpoint.kind, bool(keying and keying.is_accelerates)
+        is_converted = bool(converted_from(self.checkpoint.header))
+        return self.checkpoint.kind, bool(keying and keying.is_accelerates), is_converted
+
+    def client_items(self, other: AnySide) -> Items:
+        """With its count of steps, if the other has that among the script's own items."""
+        count = self.checkpoint.step_item() if isinstance(self.checkpoint, KeyedCheckpoint) else {}
+        return {path: item for path, item in count.items() if path in other.state.client} | self.state.client
 
     def loose_files(self) -> dict[str, Path]:
         """Those in it or beside it that hold none of `state`."""
@@ -74,7 +82,8 @@ def compare_across(expected: AnySide, actual: AnySide, pool: Executor) -> Compar
     comparison.add(_compare_optimizers(expected, actual, pool))
     comparison.add(_compare_progress(expected, actual))
     comparison.add(_compare_items("<module>", expected, actual, expected.state.extra_states, actual.state.extra_states))
-    comparison.add(_compare_items(CLIENT, expected, actual, expected.state.client, actual.state.client))
+    clients = expected.client_items(actual), actual.client_items(expected)
+    comparison.add(_compare_items(CLIENT, expected, actual, *clients))
     for own in deepspeeds:
         comparison.add(copies.check_copies(own))
         comparison.not_compared.append(
@@ -82,6 +91,9 @@ def compare_across(expected: AnySide, actual: AnySide, pool: Executor) -> Compar
             "only a run under DeepSpeed has them"
         )
     files = expected.loose_files(), actual.loose_files()
+    for side, held in zip((expected, actual), files, strict=True):
+        if _are_regrouped(expected, actual) and (scheduler := front_ends.scheduler_file(side.state.beside)):
+            held.pop(scheduler.name, None)  # it has been compared, group for group
     expected.watch.add(file for own in files for file in own.values())
     one_layout = expected.kind == actual.kind and expected.checkpoint.dp == actual.checkpoint.dp
     comparison.add(compare_loose_files(*files, expected.kind == actual.kind, one_layout))
@@ -142,6 +154,19 @@ def _compare_optimizers(expected: AnySide, actual: AnySide, pool: Executor) -> C
     return comparison
 
 
+def _are_regrouped(expected: AnySide, actual: AnySide) -> bool:
+    """DeepSpeed drops an empty group, and the optimizer in its config has one where Trainer's has two."""
+    counts = {len(side.state.groups) for side in (expected, actual)}
+    return len(counts) > 1 and 0 not in counts and bool(expected.deepspeed or actual.deepspeed)
+
+
+def _paired_groups(first: RunState, second: RunState) -> list[tuple[int, int]]:
+    """Those that have a member in common."""
+    others = {name: index for index, members in enumerate(second.members) for name in members}
+    pairs = ((index, others[name]) for index, members in enumerate(first.members) for name in members if name in others)
+    return list(dict.fromkeys(pairs))
+
+
 def _compare_groups(expected: AnySide, actual: AnySide) -> Comparison:
     sides, comparison = (expected.state, actual.state), Comparison()
     first, second = ({name: index for index, own in enumerate(state.members) for name in own} for state in sides)
@@ -153,17 +178,24 @@ def _compare_groups(expected: AnySide, actual: AnySide) -> Comparison:
         )
         first, second = ({name: own for name, own in groups.items() if name not in idle} for groups in (first, second))
     comparison.differences += key_differences(*({(name, names.GROUP): 0 for name in own} for own in (first, second)))
-    pairs = {(first[name], second[name]): name for name in first if name in second}
-    if all(state.knows_groups for state in sides):
+    pairs = _paired_groups(*sides)
+    if _are_regrouped(expected, actual):
+        comparison.not_compared.append(
+            f"the groups' numbers: one optimizer has {len(sides[0].groups)} and the other {len(sides[1].groups)}, so "
+            "each parameter's options are compared"
+        )
+    elif all(state.knows_groups for state in sides):
         for name in filter(second.__contains__, first):
             comparison.add(compare_values((name, names.GROUP), first[name], second[name]))
         counts = [len(state.groups) for state in sides]
-        pairs = dict.fromkeys(((index, index) for index in range(min(counts))), "")
+        pairs = [(index, index) for index in range(min(counts))]
         comparison.differences += trees.differences(names.OPTIMIZER, *({"groups": count} for count in counts))
     else:
         comparison.not_compared.append("the groups' numbers: a flattened optimizer has only each parameter's options")
+    unused = {"initial_lr": None} if _have_unlike_schedulers(*sides) else {}
     for one, other in pairs:
-        comparison.add(_compare_options(names.group_name(one), sides[0].groups[one], sides[1].groups[other]))
+        both = sides[0].groups[one] | unused, sides[1].groups[other] | unused
+        comparison.add(_compare_options(names.group_name(one), *both))
     return comparison
 
 
@@ -186,13 +218,33 @@ def _compare_fields(owner: str, expected: dict[str, Any], actual: dict[str, Any]
     return comparison
 
 
-def _compare_progress(expected: AnySide, actual: AnySide) -> Comparison:
+def _have_unlike_schedulers(*sides: RunState) -> bool:
+    return all(state.scheduler for state in sides) and len({schedules.is_deepspeeds(s.scheduler) for s in sides}) > 1
+
+
+def _compare_schedulers(expected: AnySide, actual: AnySide) -> Comparison:
     """Flattened, since DCP loses an empty dict."""
+    sides, not_compared = (expected.state, actual.state), []
+    schedulers = [state.scheduler for state in sides]
+    if _have_unlike_schedulers(*sides):
+        schedulers = [{"last_epoch": schedules.steps_taken(own or {})} for own in schedulers]
+        not_compared.append("initial_lr and the scheduler, but for its step: one is DeepSpeed's and the other torch's")
+    elif _are_regrouped(expected, actual):
+        pairs = _paired_groups(*sides)
+        schedulers = [scheduler_for(state, [pair[side] for pair in pairs]) for side, state in enumerate(sides)]
+    fields = (
+        {dotted(path): value_of(item) for path, item in flatten(as_saved(own or {})).items()} for own in schedulers
+    )
+    comparison = _compare_fields(names.SCHEDULER, *fields)
+    comparison.not_compared += not_compared
+    return comparison
+
+
+def _compare_progress(expected: AnySide, actual: AnySide) -> Comparison:
     sides = (expected.state, actual.state)
     if not all(state.groups for state in sides) and any(state.groups for state in sides):
         return Comparison(not_compared=["the step and the scheduler: only one of the two has an optimizer"])
-    schedulers = [flatten(as_saved(state.scheduler or {})).items() for state in sides]
-    comparison = _compare_fields(names.SCHEDULER, *({dotted(k): value_of(v) for k, v in own} for own in schedulers))
+    comparison = _compare_schedulers(expected, actual)
     steps = [{} if state.step is None else {"global_steps": state.step} for state in sides]
     if all(steps) or expected.kind == actual.kind:
         comparison.add(_compare_fields(names.ENGINE, *steps))

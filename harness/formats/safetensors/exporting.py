@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,15 @@ import torch
 from harness.errors import CheckpointError
 from harness.formats.contents import Checkpoint
 from harness.formats.dcp import front_ends
+from harness.formats.dcp.groups import LOST_BY_FLATTENING
 from harness.formats.dcp.keying import adapters_name
 from harness.formats.dcp.nesting import dotted, flatten
-from harness.formats.dcp.torch_optimizer import optimizer_state_dict
+from harness.formats.dcp.torch_optimizer import check_deepspeeds_own, optimizer_state_dict
 from harness.formats.diffing.notes import briefly
 from harness.formats.exports import export_plan
 from harness.formats.files.lazy import Lazy
 from harness.formats.keyed import KeyedCheckpoint
-from harness.formats.leaving import run_state, without_objects
+from harness.formats.leaving import bare_name, run_state, without_objects
 from harness.formats.plan import Job, Plan, RunJobs, crc_checks
 from harness.formats.run_state import RunState
 from harness.formats.safetensors.file import FileWriter
@@ -36,6 +38,20 @@ _PEFT, _DDP = "base_model.model.", "module."
 def plan(checkpoint: Checkpoint, target: Target) -> Plan:
     state = run_state(checkpoint)
     is_adapter = any(name.startswith(_PEFT) and adapters_name(name) != name for name in state.weights)
+    notes = _notes(checkpoint, state, is_adapter)
+    try:
+        writers, index = _weight_files(state, target, is_adapter)
+        if target.with_optimizer:
+            writers[OPTIMIZER] = _optimizer_file(checkpoint, state, notes)
+    except CheckpointError as error:
+        raise CheckpointError(f"{checkpoint.folder}: {str(error).removeprefix(f'{checkpoint.folder}: ')}") from None
+    copied = front_ends.model_files(checkpoint.folder if checkpoint.kind == "safetensors" else state.beside)
+    planned = export_plan([*writers, INDEX] if index else writers, copied, functools.partial(_write, writers, index))
+    planned.notes, planned.checks = notes, _checks(checkpoint, target)
+    return planned
+
+
+def _notes(checkpoint: Checkpoint, state: RunState, is_adapter: bool) -> list[str]:
     notes = [] if is_adapter else list(state.notes)
     if checkpoint.pp:
         notes.append("a pipeline names its weights by layer number, as nn.Sequential does; from_pretrained knows none")
@@ -43,18 +59,13 @@ def plan(checkpoint: Checkpoint, target: Target) -> Plan:
         notes.append(
             "its experts have the names of deepspeed.moe.layer.MoE at EP 1, which from_pretrained does not know"
         )
+    if not is_adapter and any(name.startswith(_PEFT) for name in state.weights):
+        notes.append("its names are PEFT's, and no adapter is named default; from_pretrained knows none of them")
+    elif is_adapter and (rest := sorted(state.weights.keys() - _saved_names(state, is_adapter).keys())):
+        notes.append(f"it holds only the adapter, as PEFT saves it; {briefly(rest)} is left out")
     if state.extra_states:
         notes.append(f"{briefly(map(dotted, state.extra_states))} is left out: from_pretrained loads only tensors")
-    try:
-        writers, index = _weight_files(state, target, is_adapter)
-        if target.with_optimizer:
-            writers[OPTIMIZER] = _optimizer_file(without_objects(state, notes))
-    except CheckpointError as error:
-        raise CheckpointError(f"{checkpoint.folder}: {str(error).removeprefix(f'{checkpoint.folder}: ')}") from None
-    copied = front_ends.model_files(checkpoint.folder if checkpoint.kind == "safetensors" else state.beside)
-    planned = export_plan([*writers, INDEX] if index else writers, copied, functools.partial(_write, writers, index))
-    planned.notes, planned.checks = notes, _checks(checkpoint, target)
-    return planned
+    return notes
 
 
 def _checks(checkpoint: Checkpoint, target: Target) -> list[Job]:
@@ -75,8 +86,9 @@ def _saved_names(state: RunState, is_adapter: bool) -> dict[str, str]:
         return {name: adapters_name(name) for name in own}
     if not state.weights:
         raise CheckpointError("it holds no weights")
-    prefix = _DDP if all(name.startswith(_DDP) for name in state.weights) else ""
-    return {name: name.removeprefix(prefix) for name in state.weights}
+    bare = {name: bare_name(name) for name in state.weights}
+    prefix = _DDP if all(name.startswith(_DDP) for name in bare.values()) else ""
+    return {name: own.removeprefix(prefix) for name, own in bare.items()}
 
 
 def _weight_files(state: RunState, target: Target, is_adapter: bool) -> tuple[dict[str, FileWriter], Any]:
@@ -107,10 +119,17 @@ def _weight_files(state: RunState, target: Target, is_adapter: bool) -> tuple[di
     return files, {"metadata": {"total_size": total}, "weight_map": holders}
 
 
-def _optimizer_file(state: RunState) -> FileWriter:
+def _optimizer_file(checkpoint: Checkpoint, state: RunState, notes: list[str]) -> FileWriter:
     """Each tensor is `<parameter>.<state>`. All else is JSON in the metadata."""
     if state.obstacle or not state.groups:
         raise CheckpointError(state.obstacle or "it holds no optimizer state")
+    if not isinstance(checkpoint, KeyedCheckpoint):
+        check_deepspeeds_own(checkpoint, state, notes)
+    if not state.knows_groups:
+        notes.append(LOST_BY_FLATTENING)
+    if state.client:
+        notes.append(f"the script's own {briefly(map(dotted, state.client))} is left out")
+    state = without_objects(replace(state, client={}, extra_states={}), notes)
     content = optimizer_state_dict(state, range(len(state.groups)))
     items = flatten(content["state"])
     tensors = {dotted(path): item for path, item in items.items() if isinstance(item, Lazy)}

@@ -21,6 +21,7 @@ from harness.state.names import MASTER
 
 MODEL, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, OPTIMIZER = "adapter_model.safetensors", "optimizer.safetensors"
+_NUMBERED = ("optimizer.pt", "optimizer.bin")  # as Trainer and Accelerate save it without DeepSpeed or FSDP
 
 
 def is_safetensors(path: Path) -> bool:
@@ -50,6 +51,12 @@ def open_safetensors(path: Path, watch: Watch) -> KeyedCheckpoint:
     state, _ = sort_items(items)
     state.step, state.scheduler = saved.get("step"), saved.get("scheduler") and mended_scheduler(saved["scheduler"])
     _add_roles(state, described)
+    unread = [] if _is_one_file(path) else [folder / name for name in _NUMBERED if (folder / name).is_file()]
+    if unread and not state.groups:
+        state.obstacle = (
+            f"{unread[0]} has its states by number, and which parameter each number means cannot be told. To convert "
+            "the weights alone, pass --to safetensors first"
+        )
     return keyed_checkpoint(folder, "safetensors", files + ([folder / INDEX] if listed else []), state)
 
 
