@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from harness.checks import KINDS
 from harness.results import Check, Crash, Report, Result
 
 _DIFFERENCES_SHOWN = 4
@@ -17,6 +16,8 @@ _BLAME_IN_A_SCRIPT = {
 
 
 def blame(check: Check, result: Result) -> str:
+    from harness.checks import KINDS  # it imports pydantic, which convert and diff would wait for
+
     return _BLAME_IN_A_SCRIPT[check.name] if result.command else KINDS[check.name].blame
 
 
