@@ -28,6 +28,7 @@ _COMMANDS = {
     "inspect": "harness.commands.inspect",
     "diff": "harness.commands.diff",
     "fuzz": "harness.commands.fuzz.command",
+    "repro": "harness.commands.repro.command",
     "versions": "harness.commands.versions.command",
     "fixes": "harness.commands.fixes",
     "init": "harness.commands.init.command",

@@ -82,9 +82,13 @@ def _details(result: Result) -> str:
     if len(lines) > _MOST_LINES:  # the cause comes first, and the cure and the replay command last
         lines = [*lines[: _MOST_LINES - 8], "...", *lines[-7:]]
     body = "\n".join(text.one_line(line, _LONGEST_LINE) for line in lines)
-    fence = _fence(body, 3)
     name = html.escape(text.one_line(result.name, _LONGEST_SPAN))
-    return f"<details><summary><code>{name}</code></summary>\n\n{fence}text\n{body}\n{fence}\n\n</details>\n"
+    return f"<details><summary><code>{name}</code></summary>\n\n{code_block(body)}\n\n</details>\n"
+
+
+def code_block(body: str) -> str:
+    fence = _fence(body, 3)
+    return f"{fence}text\n{body}\n{fence}"
 
 
 def _code(words: str) -> str:
