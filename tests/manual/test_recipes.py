@@ -13,10 +13,12 @@ from harness.scenario.cases import load_document
 
 from .pages import PAGES, ROOT, Block, blocks_of, text_of
 from .reader import Reader, is_shown
+from .test_move_to_fsdp2 import PAGE as MOVE_TO_FSDP2
 
 nightly = pytest.mark.nightly
 QUICK = ("README.md", "docs/reference/reports.md")
 CLUSTERS = "docs/guides/gpus.md"
+WITH_OWN_TESTS = (CLUSTERS, MOVE_TO_FSDP2)
 WITH_COMMANDS = [
     page for page in PAGES if any(block.language != "text" and not block.is_scenario for block in blocks_of(page))
 ]
@@ -38,7 +40,12 @@ def reader(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [page if page in QUICK else pytest.param(page, marks=nightly) for page in WITH_COMMANDS if page != CLUSTERS]
+    "page",
+    [
+        pytest.param(page, marks=() if page in QUICK else nightly)
+        for page in WITH_COMMANDS
+        if page not in WITH_OWN_TESTS
+    ],
 )
 def test_a_reader_can_follow(page, reader):
     reader.follow([block for block in blocks_of(page) if not is_the_clones_own(block)])
