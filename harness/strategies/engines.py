@@ -48,8 +48,11 @@ def _on_torch(draw: Draw, scenario: dict[str, Any], phase: dict[str, Any]) -> di
 
 
 def _meets_a_defect_of_the_front_ends(scenario: dict[str, Any]) -> bool:
-    """Under FSDP2 they cannot load a parameter that has no state, or save Adagrad. The corpus pins both."""
-    groups = scenario["optimizer"]
+    """Under FSDP2 they cannot load a parameter without state, save Adagrad, or shard BERT, T5 or ViT.
+
+    The corpus pins each of these.
+    """
+    groups, model = scenario["optimizer"], scenario["model"]
     is_stateless = any(group["type"] == "sgd" and not group.get("momentum") for group in groups)
     is_adagrad = {group["type"] for group in groups} == {"adagrad"}
-    return is_stateless or is_adagrad or bool(scenario["model"].get("unused"))
+    return is_stateless or is_adagrad or bool(model.get("unused")) or model.get("task", "causal-lm") != "causal-lm"
