@@ -20,11 +20,10 @@ from harness.formats.universal.ownership import Claim, Inventory
 
 FILE_LIST = ".roundtrip.jsonl"
 _FORMAT = 1
+_Write = Callable[[Path, RunJobs], dict[str, int] | None]  # may return the CRCs of some of its files
 
 
-def export_plan(
-    names: Iterable[str], copied: list[Path], write: Callable[[Path, RunJobs], None], passing: Sequence[str] = ()
-) -> Plan:
+def export_plan(names: Iterable[str], copied: list[Path], write: _Write, passing: Sequence[str] = ()) -> Plan:
     """`write` makes the files of those names. The `copied` ones go beside them. `passing` ones are there meanwhile."""
     listed = sorted({*names, *(file.name for file in copied)})
 
@@ -32,13 +31,13 @@ def export_plan(
         _append(folder, {"format": _FORMAT, "files": [*listed, *passing]})
         for file in copied:
             shutil.copyfile(file, folder / file.name)
-        write(folder, run)
-        crcs: dict[str, int] = {}
+        crcs = write(folder, run) or {}
 
         def add_crc(name: str) -> None:
             crcs[name] = integrity.crc_of(folder / name)
 
-        jobs: list[Job] = [(functools.partial(add_crc, name), (folder / name).stat().st_size) for name in listed]
+        rest = [name for name in listed if name not in crcs]
+        jobs: list[Job] = [(functools.partial(add_crc, name), (folder / name).stat().st_size) for name in rest]
         run("listing", jobs)
         _append(folder, {"crcs": dict(sorted(crcs.items()))})
 

@@ -83,7 +83,8 @@ def _optimizer_roots(items: Items) -> dict[KeyPath, bool]:
 
 def _nested_optimizer(root: KeyPath, items: Items) -> _Optimizer | None:
     """None if its parameters have no names."""
-    optimizer, names = _Optimizer(root, is_flattened=False), {}
+    optimizer = _Optimizer(root, is_flattened=False)
+    names: dict[str, str] = {}
     for group in nested(under(items, (_GROUPS,))):
         parameters, labels = group.pop("params"), group.pop("param_names", None)
         members = parameters if all(isinstance(parameter, str) for parameter in parameters) else labels

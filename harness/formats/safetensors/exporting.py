@@ -74,8 +74,8 @@ def _checks(checkpoint: Checkpoint, target: Target) -> list[Job]:
         return []
     if target.with_optimizer:
         return crc_checks(checkpoint.files)
-    checks, keys = EntryChecks(checkpoint), [key for key in checkpoint.entries if key[1] in (MASTER, FROZEN, BUFFER)]
-    jobs: list[Job] = [(functools.partial(checks.check, key), 1) for key in keys]
+    keys = [key for key in checkpoint.entries if key[1] in (MASTER, FROZEN, BUFFER)]
+    jobs: list[Job] = [(check, 1) for check in EntryChecks(checkpoint).checks_of(keys)]
     return jobs + (crc_checks(checkpoint.model_files) if checkpoint.zero == 3 else [])
 
 
@@ -143,7 +143,8 @@ def _optimizer_file(checkpoint: Checkpoint, state: RunState, notes: list[str]) -
     return FileWriter(tensors, {"format": "pt", STAMP: json.dumps(described)}, {})
 
 
-def _write(writers: dict[str, FileWriter], index: Any, folder: Path, run: RunJobs) -> None:
+def _write(writers: dict[str, FileWriter], index: Any, folder: Path, run: RunJobs) -> dict[str, int]:
     if index:
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="ascii")
     run("writing", [job for name, writer in writers.items() for job in writer.begin(folder / name)])
+    return {name: writer.crc() for name, writer in writers.items()}

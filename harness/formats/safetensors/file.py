@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from harness.errors import CheckpointError
 from harness.formats.files import integrity
@@ -99,16 +100,28 @@ class FileWriter:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % _ALIGNMENT)
         self.opening = _HEADER_LENGTH.pack(len(text)) + text
+        self.crcs: dict[str, int] = {}
 
     def begin(self, path: Path) -> list[tuple[functools.partial[None], int]]:
         """Writes the header. Returns a job for each tensor, with its size."""
         path.write_bytes(self.opening)
         return [(functools.partial(self._write, path, name), tensor.nbytes) for name, tensor in self.tensors.items()]
 
+    def crc(self) -> int:
+        """Of the whole file, once it is written, which spares reading it again."""
+        whole = crc32(self.opening)
+        for name in self.starts:
+            whole = crc32_combine(whole, self.crcs[name], self.tensors[name].numel() * self.dtypes[name].itemsize)
+        return whole
+
     def _write(self, path: Path, name: str) -> None:
+        crc = 0
         with path.open("r+b") as file:
             file.seek(len(self.opening) + self.starts[name])
-            file.writelines(self._bytes(name))
+            for chunk in self._bytes(name):
+                file.write(chunk)
+                crc = crc32(chunk, crc)
+        self.crcs[name] = crc
 
     def _bytes(self, name: str) -> Iterator[memoryview]:
         tensor, dtype = self.tensors[name], self.dtypes[name]
