@@ -7,7 +7,8 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 from harness.errors import CheckpointError
 from harness.formats.diffing import copies, other_files, rank_files
-from harness.formats.diffing.across_engines import AnySide, compare_across
+from harness.formats.diffing.across_engines import compare_across
+from harness.formats.diffing.any_side import AnySide
 from harness.formats.diffing.closeness import Diff, check_within
 from harness.formats.diffing.side import Side
 from harness.formats.diffing.training_state import compare_state

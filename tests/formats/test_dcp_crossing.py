@@ -79,6 +79,17 @@ def test_deepspeeds_scheduler_is_named_and_its_step_crosses(tmp_path):
     assert ("<scheduler>", "last_epoch") in differing(with_deepspeeds_scheduler(tmp_path / "later", steps=3), output)
 
 
+def test_a_scheduler_that_saves_only_its_step_is_compared_by_that(tmp_path):
+    state = Run(steps=2).state()
+    universal, _ = converted(save(state, tmp_path / "whole"), tmp_path / "universal")
+    same, later = (save(state | {"scheduler": {"last_epoch": step}}, tmp_path / str(step)) for step in (2, 3))
+    comparison = harness.diff(same, universal)
+    assert comparison.passed
+    assert any("but for its step" in line for line in comparison.not_compared)
+    assert differing(later, universal) == [("<scheduler>", "last_epoch")]
+    assert differing(same, tmp_path / "whole")
+
+
 def test_a_folder_of_torch_2_3_has_its_optimizer_read(monkeypatch, tmp_path):
     run = Run(steps=2)
     new = save(run.state(), tmp_path / "new")

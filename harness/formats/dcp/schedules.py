@@ -14,6 +14,11 @@ def is_deepspeeds(scheduler: dict[str, Any] | None) -> bool:
     return "last_batch_iteration" in (scheduler or {})
 
 
+def has_only_its_step(scheduler: dict[str, Any] | None) -> bool:
+    """As torchtitan saves its LambdaLR. A conversion adds the `lr_lambdas`, without which none loads."""
+    return {key for key, value in (scheduler or {}).items() if key != "lr_lambdas" or value} == {"last_epoch"}
+
+
 def steps_taken(scheduler: dict[str, Any]) -> Any:
     return scheduler["last_batch_iteration"] + 1 if is_deepspeeds(scheduler) else scheduler.get("last_epoch")
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from harness.errors import CheckpointError
-from harness.formats.dcp import front_ends, groups, options
+from harness.formats.dcp import front_ends, groups, options, schedules
 from harness.formats.dcp.nesting import Items, dotted, nested
 from harness.formats.diffing import rank_files
 from harness.formats.diffing.notes import briefly
@@ -74,7 +74,7 @@ def _for_deepspeed(state: RunState, notes: list[str]) -> RunState:
     _note_uneven_states(state, notes)
     state = groups.without_empty_groups(state, notes)
     scheduler = state.scheduler
-    if scheduler and scheduler.keys() == {"last_epoch"}:  # as torchtitan saves its LambdaLR
+    if scheduler and schedules.has_only_its_step(scheduler):
         scheduler = scheduler | {"lr_lambdas": []}
     step = _counted_steps(state, notes) if state.step is None else state.step
     return replace(state, groups=options.for_deepspeed(state.groups), scheduler=scheduler, step=step)
