@@ -35,7 +35,8 @@ def route(made):
 @needs_autoep
 def test_the_presets_model_trains_with_its_experts_spread(plan):
     made = plan({"use_grouped_mm": False, "score_func": "auto", "expert_tensor_parallel_size": 1})
-    assert (made.notes.undecided, made.notes.unchecked) == ([], [])
+    assert made.notes.undecided == []
+    assert [line.partition(",")[0] for line in made.notes.unchecked] == ["another EP degree"]
     assert route(made) == ["ZeRO-2 DP2 EP2", "ZeRO-2 DP2 EP2", "ZeRO-2 DP4 EP2"]
     assert made.case.scenario.model.config["model_type"] == "qwen3_moe"
     section = engine_config(made.case.scenario, 2, 1000, None)["expert_parallel"]
@@ -63,7 +64,7 @@ def test_another_degree_gets_the_ranks_and_the_experts_that_it_needs(plan):
     ],
 )
 def test_a_key_that_is_left_out_is_named(plan, key, value, decides):
-    made = plan({key: value})
+    made = plan({key: value}, target={"ep": 1})
     assert route(made)[0] == "ZeRO-2 DP2 EP2"
     assert [line.partition(":")[0] for line in made.notes.unchecked] == [f"expert_parallel.{key}"]
     assert made.notes.undecided == ([f"expert_parallel.{key}"] if decides else [])
@@ -92,7 +93,8 @@ def test_no_verdict_where_autoep_is_not_installed(plan, monkeypatch):
 @pytest.mark.parametrize("peak", ["auto", [0.02, 0.02, 0.001]])
 def test_a_peak_for_each_group_becomes_one_and_is_named(plan, peak):
     optimizer = {"type": "Muon", "params": {"muon_lr": 0.02, "adam_lr": 1e-3}}
-    made = plan(others={"optimizer": optimizer, "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": peak}}})
+    scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": peak}}
+    made = plan(others={"optimizer": optimizer, "scheduler": scheduler}, target={"ep": 1})
     assert made.case.scenario.scheduler.options["warmup_max_lr"] == 0.02
     assert made.notes.unchecked == ["scheduler.params.warmup_max_lr: with experts, every group ran with 0.02"]
 

@@ -52,6 +52,14 @@ def model_for(draft: Draft, chosen: ModelChoice | None, frontend: str, has_tp: b
     return model
 
 
+def note_one_degree(draft: Draft, phases: list[dict[str, Any]]) -> None:
+    degrees = {phase.get("ep", 1) for phase in phases}
+    if len(degrees) == 1 and degrees != {1}:
+        draft.notes.unchecked.append(
+            "another EP degree, which --to ep=1 tries. DeepSpeed's own checkpoint must be converted for that"
+        )
+
+
 def fit_schedule(draft: Draft, scheduler: dict[str, Any], first_rate: Any) -> None:
     """DeepSpeed adds groups for the experts, so a scenario's schedule must give all its groups one value."""
     for option, value in scheduler.items():

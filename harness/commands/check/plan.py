@@ -52,6 +52,7 @@ def plan_check(config: Path, choices: Choices) -> Plan:
     has_tp = layouts.has_tp(draft, start, choices.target)
     chosen = experts.model_for(draft, choices.model, frontend, has_tp) or "transformer"
     phases = layouts.phases(draft, start, choices.target)
+    experts.note_one_degree(draft, phases)
     has_ep = draft.has("expert_parallel") or any(phase.get("ep", 1) > 1 for phase in phases)
     model = small_model(chosen, phases, with_autoep=has_ep)
     if isinstance(chosen, str):
