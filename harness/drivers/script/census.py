@@ -181,7 +181,9 @@ def _engine_state(engine: Any, number: int) -> list[Piece]:
         # Which weights are gathered at the moment depends on how long this process has been running.
         partitions = {parameter.ds_tensor.data_ptr() for parameter in engine.module.parameters()}
         weights = (names.WORKING, names.FROZEN)
-        pieces = [piece for piece in pieces if piece.key[1] not in weights or piece.value.data_ptr() in partitions]
+        own = [piece for piece in pieces if piece.key[1] in weights and piece.value.data_ptr() in partitions]
+        once = {piece.key: piece for piece in own}  # on one rank, a gathered weight is a view of its partition
+        pieces = [piece for piece in pieces if piece.key[1] not in weights] + list(once.values())
     return pieces if number == 1 else [_renamed(piece, f"engine {number}") for piece in pieces]
 
 
