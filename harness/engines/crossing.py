@@ -12,7 +12,6 @@ from typing import Any
 
 from harness.checks.evidence import ACROSS_ENGINES
 from harness.deepspeed_names import is_setting
-from harness.engines.torch.capture import CALLS_OF_A_SCHEDULER
 from harness.optimizers import family_of
 from harness.reference.semantics import Semantics
 from harness.results import Comparison
@@ -26,7 +25,7 @@ from harness.state.values import leaves
 
 ONE_ENGINE = "only one of the two engines has it"
 _RATES = ("lr", "initial_lr")
-_KERNEL = "it chooses a kernel, and each engine has its own"
+KERNEL = "it chooses a kernel, and each engine has its own"
 
 
 class AcrossEngines:
@@ -42,7 +41,7 @@ class AcrossEngines:
 
     def compare_states(self, expected: Snapshot, actual: Snapshot, initial: Snapshot | None = None) -> Comparison:
         aside = _without_meaning(self.scenario.optimizer, expected, actual)
-        return _compare_the_rest(expected, actual, aside, functools.partial(self.own.compare_states, initial=initial))
+        return compare_the_rest(expected, actual, aside, functools.partial(self.own.compare_states, initial=initial))
 
     def is_same_at_any_layout(self, key: Key) -> bool:
         return key[0] != names.LOSS_SCALER and self.own.is_same_at_any_layout(key)
@@ -54,22 +53,14 @@ def compare_with_files(scenario: Scenario, crosses: bool, saved: Snapshot, read:
     aside = _without_meaning(scenario.optimizer, saved, read) if crosses else {}
     # What a reader or the converter fills in. `restore` names it, if an engine takes it.
     added = [key for key in read.values if key not in saved.values]
-    aside |= {key: "" for key in added if _is_deepspeeds_own(key) or (names.is_group(key[0]) and key in aside)}
+    aside |= {key: "" for key in added if is_deepspeeds_own(key) or (names.is_group(key[0]) and key in aside)}
     # DCP stores no mapping that is empty, such as those in which LambdaLR keeps its functions' attributes.
     scheduler = {key: value for key, value in saved.values.items() if key[0] == names.SCHEDULER}
     aside |= {key: "" for key, value in scheduler.items() if not list(leaves(value))}
-    return _compare_the_rest(saved, read, aside, compare_snapshots)
+    return compare_the_rest(saved, read, aside, compare_snapshots)
 
 
-def compare_scripts(saved: Snapshot, loaded: Snapshot) -> Comparison:
-    """Of two runs of a script. Only DeepSpeed keeps working weights, and they are its master weights, rounded."""
-    aside = _without_meaning([], saved, loaded)
-    for state in (saved, loaded):
-        aside |= {key: ONE_ENGINE for key in state.values if key[1] == names.WORKING}
-    return _compare_the_rest(saved, loaded, aside | {(names.SCHEDULER, CALLS_OF_A_SCHEDULER): ""}, compare_snapshots)
-
-
-def _compare_the_rest(
+def compare_the_rest(
     expected: Snapshot, actual: Snapshot, aside: dict[Key, str], compare: Callable[[Snapshot, Snapshot], Comparison]
 ) -> Comparison:
     """`aside` has the reason for each key, or none for one that holds nothing of the run."""
@@ -90,11 +81,10 @@ def _in_words(key: Key, reason: str) -> str:
 
 
 def _without_meaning(groups: list[Group], one: Snapshot, other: Snapshot) -> dict[Key, str]:
-    """`groups` are the scenario's. A script has none."""
     aside = {}
     for key in (*one.values, *other.values):
         if names.is_group(key[0]) and key[1] in names.KERNEL_CHOICES:
-            aside[key] = _KERNEL
+            aside[key] = KERNEL
         elif (key not in one.values or key not in other.values) and _may_be_one_sided(groups, key, one):
             aside[key] = ONE_ENGINE
     return aside
@@ -106,13 +96,13 @@ def _may_be_one_sided(groups: list[Group], key: Key, state: Snapshot) -> bool:
         index = names.group_index(owner)
         return name not in (*_RATES, *(groups[index].options if index is not None and index < len(groups) else ()))
     if not names.is_parameter(owner):
-        return _is_deepspeeds_own(key)
+        return is_deepspeeds_own(key)
     number = state.values.get((owner, names.GROUP))  # None where only the kinds of state are compared
     own = groups if number is None else groups[number : number + 1]
     return any(name in family_of(group.type).unused for group in own)
 
 
-def _is_deepspeeds_own(key: Key) -> bool:
+def is_deepspeeds_own(key: Key) -> bool:
     """A script on torch's engines counts its steps, if that, and has no loss scaler."""
     return key[0] in (names.ENGINE, names.LOSS_SCALER) or is_setting(key)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness.engines.crossing import compare_scripts
+from harness.engines.crossing_scripts import compare_scripts
 from harness.engines.deepspeed.equivalence import compare_states
 from harness.engines.torch.capture import TorchCapture, unwrapped
 from harness.errors import InputError

@@ -29,6 +29,9 @@ def compare(first: Recording, resumed: Recording, position: int) -> Parting | No
     if first.layout != resumed.layout and any(run.ranks[0].joined.regroups for run in (first, resumed)):
         return _compare_without_groups(first, resumed, position)
     pairs = counterparts(first, resumed, position)
+    are_two_engines = first.ranks[0].joined.engine != resumed.ranks[0].joined.engine
+    if are_two_engines and any(len(due.rates) != len(got.rates) for due, got in pairs):
+        return _compare_without_groups(first, resumed, position)
     ranks = [rank for rank, (due, got) in enumerate(pairs) if not _are_equal(due.rates, got.rates)]
     if not ranks:
         return None
@@ -47,7 +50,7 @@ def compare(first: Recording, resumed: Recording, position: int) -> Parting | No
 
 
 def _compare_without_groups(first: Recording, resumed: Recording, position: int) -> Parting | None:
-    """Each stage has only the groups of its own layers, so this compares the rates that the ranks have between them."""
+    """The rates that the ranks have between them: a stage has only its own groups, and DeepSpeed drops empty ones."""
     due, got = (
         sorted({rate for rank in run.ranks for rate in rank.compared[position].rates}) for run in (first, resumed)
     )

@@ -9,7 +9,7 @@ from harness.commands.verify.recording import Outcome, Recording, side_model
 from harness.commands.verify.restore_causes import explain
 from harness.commands.verify.states import StateComparer, lone_models, lone_note
 from harness.drivers.script.journal import START
-from harness.engines.crossing import compare_scripts
+from harness.engines.crossing_scripts import compare_scripts
 from harness.engines.deepspeed.equivalence import compare_states
 from harness.errors import HarnessError
 from harness.results import Comparison, Difference
