@@ -28,9 +28,8 @@ def without_unused(source: str, wanted: Collection[str] = ()) -> str:
         if kept == nodes:
             break
         nodes = kept
-    return (
-        "".join(_gap(before, node, lines) + texts[node] for before, node in itertools.pairwise([None, *nodes])) + "\n"
-    )
+    gaps = ["", *(_gap(before, node, lines) for before, node in itertools.pairwise(nodes))]
+    return "".join(gap + texts[node] for gap, node in zip(gaps, nodes, strict=False)) + "\n"
 
 
 def _defined(node: ast.stmt) -> str | None:
@@ -45,9 +44,7 @@ def _defined(node: ast.stmt) -> str | None:
     return None
 
 
-def _gap(before: ast.stmt | None, node: ast.stmt, lines: list[str]) -> str:
-    if before is None:
-        return ""
+def _gap(before: ast.stmt, node: ast.stmt, lines: list[str]) -> str:
     if any(isinstance(own, ast.FunctionDef | ast.ClassDef) for own in (before, node)):
         return "\n\n\n"
     return "\n" if lines[before.end_lineno or 0].strip() else "\n\n"

@@ -46,7 +46,7 @@ def test_the_script_shows_the_defect_that_the_scenario_pins(session, case):
         assert defect.check
     if defect.unless:
         assert defect.unless in found.cure
-    elif "script_habits.py" in found.files:  # which then is the cause
+    elif case.scenario.setup and case.scenario.setup.replace(":", ".") in found.files["repro.py"]:  # the cause
         assert found.without_setup or case.scenario.name == "partial-load-step"  # that one raises without it
     lines = found.files["repro.py"].splitlines()
     assert len(lines) <= MOST_LINES and max(map(len, lines)) <= WIDTH
