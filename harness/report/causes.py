@@ -16,6 +16,7 @@ from harness.results import Result, Symptom
 from harness.state import names
 
 _NUMBER = re.compile(r"\d+(\.\d+)?(e[-+]?\d+)?")
+_WORKING_FOLDER = re.compile(r"/[^\s'\"]*/roundtrip-[\w-]+/(?=phase\d)")  # of one case, where a cause has many
 _ABOUT_CHECKPOINTS = ("convert", "restore")
 
 
@@ -34,7 +35,7 @@ class Cause:
         if symptom and symptom.state and symptom.state not in self.states:
             self.states.append(symptom.state)
         if symptom and symptom.error:
-            self.errors[symptom.error] += 1
+            self.errors[_WORKING_FOLDER.sub("", symptom.error)] += 1
         if fixes:
             self.cures[fixes] += 1
 

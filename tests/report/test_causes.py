@@ -39,6 +39,12 @@ def test_a_crash_is_a_second_cause_unless_the_checkpoint_was_damaged_before_it(c
     assert cases_by_cause(result) == [["a"]] * causes
 
 
+def test_the_title_of_a_cause_names_no_one_cases_folder():
+    errors = [f"OSError: '/tmp/work/roundtrip-{name}-x_7/phase0/a.pt' is missing" for name in "ab"]
+    (cause,) = causes_of([crashed("", error, "load") for error in errors])
+    assert cause.title == "OSError: 'phase0/a.pt' is missing"
+
+
 def test_a_fix_that_cures_only_some_cases_says_how_many():
     (cause,) = causes_of([crashed("a", "KeyError", "load", ["universal"]), crashed("b", "KeyError", "load")])
     assert cause.remedies == [(("universal",), " for 1 of them")]
