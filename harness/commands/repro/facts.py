@@ -23,6 +23,7 @@ class Facts:
     hf_config: dict[str, Any] = field(default_factory=dict)
     columns: list[str] = field(default_factory=list)  # source that draws a Transformers model's inputs and labels
     is_batch_a_tensor: bool = False  # of a custom model
+    depends_on_layout: bool = False  # whether its loss does, as with dropout or BatchNorm
 
 
 def gather(rank: int, scenario: Scenario, folder: Path) -> Facts:
@@ -45,10 +46,29 @@ def gather(rank: int, scenario: Scenario, folder: Path) -> Facts:
     if isinstance(scenario.model, Tensors):
         facts.used = model.used
     elif isinstance(scenario.model, Custom):
-        facts.is_batch_a_tensor = torch.is_tensor(look_up(scenario.model.batch)(1, scenario.rows))
+        batch = look_up(scenario.model.batch)(1, scenario.rows)
+        facts.is_batch_a_tensor = torch.is_tensor(batch)
+        columns = [batch] if facts.is_batch_a_tensor else batch
+        facts.depends_on_layout = _depends_on_layout(look_up(scenario.model.build)(), columns)
     elif task.hf:
         _describe_hugging_face(facts, task.hf, scenario.rows)
+        whole, columns = task.hf.build().train(), task.hf.rows(scenario.rows, torch.Generator().manual_seed(0))
+        facts.depends_on_layout = _depends_on_layout(lambda x, labels: whole(x, labels=labels).loss, columns)
     return facts
+
+
+def _depends_on_layout(loss_of: Any, columns: Any) -> bool:
+    """Of the model as a script runs it: the harness turns dropout off, and splits its reference's batch as the run's."""
+    import torch
+
+    rows = len(columns[0])
+    halves = [slice(0, rows // 2), slice(rows // 2, rows)]
+    try:
+        with torch.no_grad():
+            parts = [loss_of(*(own[half] for own in columns)) * (half.stop - half.start) / rows for half in halves]
+            return not torch.allclose(parts[0] + parts[1], loss_of(*columns), rtol=1e-5)
+    except Exception:  # as BatchNorm raises on one row
+        return True
 
 
 def _options(scenario: Scenario) -> list[dict[str, Any]]:

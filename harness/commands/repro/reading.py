@@ -28,6 +28,9 @@ class Reading:
         stage = self._stage()
         elsewhere = [f"if engine.stage_id != {stage}:", "    return math.nan  # it is not on this stage"]
         body = self._of_a_parameter() if names.is_parameter(self.witness.owner) else self._of_the_run()
+        if self.witness.oracle == "plain" and self.run.scenario.precision == "fp16":
+            planted = sum(step <= self.witness.step for step in self.run.scenario.overflow)
+            body = [f'assert engine.skipped_steps <= {planted}, "the plain run skips no other step"', *body]
         return body if stage is None else elsewhere + body
 
     def copies(self, values: str) -> str:
@@ -83,11 +86,13 @@ class Reading:
         if self.phase.zero or (self.run.is_pipeline and precision == "bf16"):
             if witness.state == names.MASTER:
                 return ["return deepspeed.utils.safe_get_full_fp32_param(parameter).clone()"]
+            absent = [f"if not any({self.state} in own for own in engine.optimizer.state.values()):", "    return None"]
+            absent = absent if witness.may_be_absent else []
             if witness.is_tensor:
                 got = [f"return deepspeed.utils.safe_get_full_optimizer_state(parameter, {self.state}).clone()"]
                 is_first = witness.owner in self.facts.members[0] and not parallelism.has_experts(self.run.scenario)
-                return got if is_first or self.phase.zero not in (1, 2) else [_LINK_ALL_GROUPS, *got]
-            return [f"return max(float(own[{self.state}]) for own in engine.optimizer.state.values() if own)"]
+                return absent + (got if is_first or self.phase.zero not in (1, 2) else [_LINK_ALL_GROUPS, *got])
+            return [*absent, f"return max(float(own[{self.state}]) for own in engine.optimizer.state.values() if own)"]
         master = []
         if precision != "fp32":
             master = [

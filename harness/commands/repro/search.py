@@ -16,7 +16,6 @@ from harness.commands.repro.limits import require_writable
 from harness.commands.repro.trials import Trial
 from harness.commands.repro.witness import Mismatch, Witness, witnesses
 from harness.errors import HarnessError
-from harness.excerpts import last_lines
 from harness.launch.jobs import Job
 from harness.report import text
 from harness.results import Result
@@ -29,7 +28,7 @@ from harness.scenario.problems import Problem
 from harness.scenario.schema import Scenario
 
 _START_SECONDS = 600
-_OUTPUT_SHOWN = 600
+_LONGEST_ERROR = 300
 
 
 @dataclass
@@ -77,7 +76,8 @@ def _require_a_failure(result: Result) -> None:
 
 class _Rejected(Exception):
     def __init__(self, circumstance: str, trial: Trial) -> None:
-        last_words = "\n".join(trial.verdict) or last_lines(text.without_colours(trial.output), _OUTPUT_SHOWN)
+        last_line = text.without_colours(trial.output).rpartition("\n")[2]
+        last_words = "\n".join(trial.verdict) or text.one_line(last_line, _LONGEST_ERROR)
         super().__init__(f"{circumstance}, it exits with {trial.status}:\n{last_words}".replace("\n", "\n    "))
 
 

@@ -80,12 +80,13 @@ Witness = Stop | Mismatch
 
 def witnesses(scenario: Scenario, facts: Facts, result: Result, expected: Expectation | None) -> list[Witness]:
     """The likeliest first. If a defect is `expected`, only those of the state or the error that it names."""
-    found: list[Witness] = []
+    found: list[Mismatch] = []
     if not expected or expected.check or expected.state:
         for check in result.failed_checks:
             for difference in _examples(scenario, facts, check, expected.state if expected else None):
                 for state in _readable_states(scenario, facts, difference):
                     found += _mismatches(scenario, check, difference, state)
+    found = [own for own in found if _is_fair(scenario, facts, own)]
     stops = _stops(result.crash, expected) if result.crash else []
     return [*list(dict.fromkeys(found))[:_MOST_MISMATCHES], *stops]
 
@@ -164,7 +165,7 @@ def _optimizer_of(scenario: Scenario, facts: Facts, name: str) -> str:
 
 
 def _mismatches(scenario: Scenario, check: Check, found: Difference, state: str) -> Iterator[Mismatch]:
-    is_number = state == "step" or (state == found.state and found.kind in ("values", "copies") and not found.index)
+    is_number = state == "step" or (state == found.state and isinstance(found.actual, int | float) and not found.index)
     is_tensor = names.is_parameter(found.param) and (state in WEIGHTS or not is_number)
     exact = Mismatch(check.phase, 0, found.param, state, "known", is_tensor, rank=max(found.ranks, default=None))
     exact = replace(exact, may_be_absent=found.kind in ("missing", "extra"))
@@ -184,8 +185,9 @@ def _mismatches(scenario: Scenario, check: Check, found: Difference, state: str)
         has_file = is_tensor and state not in (names.FROZEN, names.BUFFER) and "deepspeed_experts" not in found.param
         if scenario.phases[0].is_deepspeeds and has_file:
             yield replace(exact, step=steps[0], oracle="converted")
-    elif found.kind == "extra":
-        yield replace(exact, step=steps[0])
+    elif found.kind == "extra" and state == found.state:
+        if state not in (*WEIGHTS, names.BUFFER):
+            yield replace(exact, step=steps[0])
     elif is_setting((found.param, state)) or (check.name == "restore" and not is_whole_load and not is_tensor):
         yield replace(rounded, step=steps[0], known=found.expected)
     elif check.name == "restore":
@@ -197,12 +199,24 @@ def _mismatches(scenario: Scenario, check: Check, found: Difference, state: str)
     elif not names.is_parameter(found.param):
         # An option is checked both as a step finds it and as it leaves it.
         yield from (replace(rounded, step=step, known=found.expected) for step in (steps[0], steps[0] - 1))
-    elif _is_one_plain_run(scenario, check.phase) and state != names.BUFFER:
+    elif state != names.BUFFER:
         yield from (replace(rounded, step=step, oracle="plain") for step in steps if step)
 
 
 def _is_real(value: Any) -> bool:
     return all(map(_is_real, value)) if isinstance(value, list | tuple) else isinstance(value, float)
+
+
+def _is_fair(scenario: Scenario, facts: Facts, witness: Mismatch) -> bool:
+    """Whether a run without the defect would agree with the oracle."""
+    if witness.is_change and (
+        witness.step in scenario.overflow or witness.step <= scenario.steps_before(witness.phase)
+    ):
+        return False  # no such step is taken
+    if witness.oracle == "plain":
+        return _is_one_plain_run(scenario, witness.phase) and not facts.depends_on_layout
+    is_across_layouts = witness.oracle == "uninterrupted" and witness.is_tensor and witness.tolerance > 0
+    return not (is_across_layouts and facts.depends_on_layout)
 
 
 def _is_one_plain_run(scenario: Scenario, phase: int) -> bool:
