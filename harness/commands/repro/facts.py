@@ -58,7 +58,7 @@ def gather(rank: int, scenario: Scenario, folder: Path) -> Facts:
 
 
 def _depends_on_layout(loss_of: Any, columns: Any) -> bool:
-    """Of the model as a script runs it: the harness turns dropout off, and splits its reference's batch as the run's."""
+    """As a script runs it. The harness turns dropout off, and splits its reference's batch as the run's."""
     import torch
 
     rows = len(columns[0])
