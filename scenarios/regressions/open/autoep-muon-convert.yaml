@@ -1,5 +1,5 @@
 description: AutoEP with Muon is converted.
-marks: [nightly]
+marks: [nightly, since_0_20_3]  # the AutoEP of older releases does not start beside Transformers 5.27
 model:
   type: hf
   config: {model_type: mixtral, hidden_size: 16, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 2, vocab_size: 23, num_local_experts: 4}
@@ -11,7 +11,7 @@ phases:
 matrix: {fixes: [none, all]}
 expect:
   reason: The stock converter looks for Adam's moments beside AutoEP's experts, whatever the optimizer.
-  versions: ">=0.18.2"
+  versions: ">=0.19.9"
   error: "KeyError: 'exp_avg'"
   inside: extract_zero_shards
   unless: universal

@@ -1,5 +1,5 @@
 description: A universal checkpoint of AutoEP from ZeRO-2 loads at ZeRO-3.
-marks: [nightly]
+marks: [nightly, since_0_20_3]  # the AutoEP of older releases does not start beside Transformers 5.27
 model:
   type: hf
   config: {model_type: mixtral, hidden_size: 16, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 2, vocab_size: 23, num_local_experts: 4}
@@ -10,7 +10,7 @@ phases:
 matrix: {fixes: [none, all]}
 expect:
   reason: A universal checkpoint of AutoEP from ZeRO-2 lacks the model files that ZeRO-3 looks for.
-  versions: ">=0.18.2"
+  versions: ">=0.19.9"
   error: "loading: AssertionError"
   inside: check_ckpt_list
   unless: universal

@@ -1,5 +1,5 @@
 description: MoE that was saved at EP 2 is converted.
-marks: [nightly]
+marks: [nightly, since_0_19_6]  # the converter of 0.19.2 fails on any checkpoint of MoE
 model: {type: moe}
 optimizer: {type: adamw, lr: 1e-2}
 phases:
@@ -8,7 +8,7 @@ phases:
 matrix: {fixes: [none, all]}
 expect:
   reason: The stock converter joins the experts of all EP ranks under their local names, and fails to reshape them.
-  versions: ">=0.18.2"
+  versions: ">=0.19.6"
   error: "is invalid for input of size"
   inside: merge_tp_slices
   unless: universal

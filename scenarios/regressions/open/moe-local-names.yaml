@@ -1,4 +1,5 @@
 description: MoE is converted at EP 1 and loaded at EP 2.
+marks: [since_0_19_6]  # the converter of 0.19.2 fails on any checkpoint of MoE
 model: {type: moe}
 optimizer: {type: adamw, lr: 1e-2}
 phases:
@@ -7,7 +8,7 @@ phases:
 matrix: {fixes: [none, all]}
 expect:
   reason: The universal loader looks for an expert of MoE by its number on the rank, so every EP rank silently loads the first experts and the rest are lost.
-  versions: ">=0.18.2"
+  versions: ">=0.19.6"
   check: restore
   state: exp_avg
   unless: universal

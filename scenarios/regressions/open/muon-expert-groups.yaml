@@ -1,4 +1,5 @@
 description: With Muon in the config, two groups of experts step at their own rates.
+marks: [since_0_19_9]  # before it, Muon ignores the options of every group
 model: {type: moe, experts: 2}
 optimizer:
   - {params: "*.up_proj.weight", type: muon, lr: 0.02}
@@ -9,7 +10,7 @@ phases:
 matrix: {fixes: [none, all]}
 expect:
   reason: For Muon, DeepSpeed sorts the experts into groups a second time by a name that they all share, so all silently take the last group's options.
-  versions: ">=0.20.3"
+  versions: ">=0.19.9"
   check: reference
   state: fp32
   unless: muon-expert-groups

@@ -1,6 +1,7 @@
 description: A pipeline whose stages partition a tied layer differently is converted.
 marks: [nightly]
-model: {type: transformer, hidden: 8, heads: 2, layers: 2, vocab: 101, tied: true}
+# The first stage trains the tied layer alone, and so cuts it in two. The last has all of it on one rank.
+model: {type: transformer, hidden: 8, heads: 2, layers: 3, vocab: 23, tied: true, frozen: ["layers.[01].*"]}
 optimizer: {type: adamw, lr: 1e-2}
 phases:
   - {zero: 1, dp: 2, pp: 2, steps: 1}
