@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from harness.results import Difference
 from harness.state import names
 from harness.state.compare import compare_values
 from harness.state.names import Key, group_index, group_name
@@ -15,6 +16,7 @@ from harness.state.snapshot import Snapshot
 
 # The fields of torch's schedulers that have an entry for each group.
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "max_lrs", "min_lrs", "base_momentums", "max_momentums")
+_OF_EXPERTS = ("moe", "name")  # the options that DeepSpeed adds to their groups
 
 
 def in_groups(pieces: list[Piece], numbers: Sequence[int]) -> list[Piece]:
@@ -67,8 +69,21 @@ def numbered_like(state: Snapshot, model: Snapshot) -> Snapshot:
                 result.conflicts += [replace(difference, kind="copies") for difference in apart]
             else:
                 result.values[key] = value
+    result.conflicts += _one_sided_options(state, numbers)
     result.values |= {key: model.values.get(key, numbers[index][0]) for key, index in own_groups.items()}
     return result
+
+
+def _one_sided_options(state: Snapshot, numbers: list[list[int]]) -> Iterator[Difference]:
+    """Those that some of the groups which meet have, and others lack."""
+    options: dict[int, set[str]] = defaultdict(set)
+    for owner, option in state.values:
+        if (index := group_index(owner)) is not None and option not in _OF_EXPERTS:
+            options[index].add(option)
+    for number in sorted({number for own in numbers for number in own}):
+        meeting = [options[index] for index, own in enumerate(numbers) if number in own]
+        for option in sorted(set.union(*meeting) - set.intersection(*meeting)):
+            yield Difference(group_name(number), option, kind="copies", expected="a value", actual="missing")
 
 
 def _descriptions(pieces: list[Piece]) -> list[str]:
