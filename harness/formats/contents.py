@@ -47,6 +47,7 @@ class Checkpoint:
     stacked: dict[str, int] = field(default_factory=dict)  # AutoEP's parameters, with the number of experts in each
     tied_layers: dict[int, str] = field(default_factory=dict)  # of a pipeline: each one's key, by its number
     group_origins: list[tuple[int, int]] = field(default_factory=list)  # of a pipeline: a stage, and a position there
+    idle_copies: list[str] = field(default_factory=list)  # of tied layers' parameters, which were not read
     groups: list[dict[str, Any]] = field(default_factory=list)  # each group's options
     unread_options: dict[tuple[int, str], Any] = field(default_factory=dict)  # left out of `groups`, by group and name
     members: list[list[str]] = field(default_factory=list)

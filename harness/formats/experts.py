@@ -21,7 +21,11 @@ SEVERAL_DEGREES = "experts of several EP degrees"
 
 
 def has_experts(header: dict[str, Any]) -> bool:
-    return isinstance(header.get("num_experts"), list) and bool(header["num_experts"])
+    """The client's state may have the first key too. Older releases do not write the second."""
+    if not (isinstance(header.get("num_experts"), list) and header["num_experts"]):
+        return False
+    is_marked = "ds_autoep_layers" in header or "autoep_layers" in header
+    return is_marked or any("deepspeed_moe." in name for name in header["module"] or ())
 
 
 def degree_of(file: Path, header: dict[str, Any], listing: Listing) -> int:
@@ -90,6 +94,8 @@ def join_files(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     ties.tie_again(module, ties.second_names(header))
     autoep = {layer["moe_layer_id"]: layer for layer in expert_names.autoep_layers(header)}
     for layer, count in enumerate(header["num_experts"]):
+        if count % checkpoint.ep and len(set(header["num_experts"])) > 1:
+            raise unknown_layout(checkpoint.folder, SEVERAL_DEGREES)
         if count % checkpoint.ep or checkpoint.dp % checkpoint.ep:
             raise CheckpointError(
                 f"{checkpoint.folder}: {checkpoint.ep} EP ranks cannot share {count} experts and {checkpoint.dp} ranks"

@@ -91,13 +91,13 @@ def test_a_pipeline_that_stock_deepspeed_saved_moves(session, tmp_path, layout):
 
 
 def load_into_stock(folder):
-    save(folder, {"zero": 1, "ep": 1})
+    save(folder, {"zero": 1, "ep": 1, "kind": torch.optim.AdamW})  # the only one whose states it knows
     if dist.get_rank() == 0:
         harness.convert(folder / "native", folder / "converted")
     dist.barrier()
     harness.fixes.revert()
     with pytest.raises(FileNotFoundError, match=r"deepspeed_experts\.0\.weight"):
-        build(1, ep=2, universal=True).load_checkpoint(str(folder))
+        build(1, ep=2, kind=torch.optim.AdamW, universal=True).load_checkpoint(str(folder))
 
 
 @pytest.mark.nightly

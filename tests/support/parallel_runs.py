@@ -75,13 +75,15 @@ def layers(stages, edges=None):
     return Divided([tied(), *middle, tied()], num_stages=stages, loss_fn=squared_error)
 
 
-def build(zero, seed=0, ep=0, pp=None, edges=None, group_size=None, **sections):
+def build(zero, seed=0, ep=0, pp=None, edges=None, group_size=None, kind=torch.optim.NAdam, **sections):
     """With `ep` the mixture, and otherwise the layers."""
     import deepspeed
     from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split
     from deepspeed.utils import groups
 
     groups.mpu = None  # an earlier pipeline's
+    groups._EXPERT_PARALLEL_GROUP.clear()  # a save names its files after the largest that the process has made
+    groups._EXPERT_DATA_PARALLEL_GROUP.clear()
     torch.manual_seed(seed)
     model = Mixture(ep, seed) if ep else layers(pp, edges)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -90,7 +92,7 @@ def build(zero, seed=0, ep=0, pp=None, edges=None, group_size=None, **sections):
         {"name": "matrices", "params": [p for p in trained if p.ndim == 2], "lr": 0.02},
     ]
     own = split(own, group_size) if ep else own
-    optimizer = torch.optim.NAdam([group for group in own if group["params"]])
+    optimizer = kind([group for group in own if group["params"]])
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
     settings = config(zero, None, **sections)
     return deepspeed.initialize(model=model, config=settings, optimizer=optimizer, lr_scheduler=schedule)[0]

@@ -43,6 +43,7 @@ def load_checkpoint(
         if _is_of_another_layout(engine, Path(load_dir), tag):
             coverage.covers(_NAME, unknown, _LEFT_ALONE)
         return upstream(engine, load_dir, tag, *arguments, **keywords)
+    stamping.warn_of_unsaved_ties(engine)
     options = dict(zip(_OPTIONS, arguments, strict=False)) | keywords
     find = functools.partial(find_route, engine, Path(load_dir), tag, options)
     route = find() if _may_load_alone(engine, options) else first_ranks_answer(find)

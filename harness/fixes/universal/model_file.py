@@ -70,8 +70,23 @@ class ModelFile:
     def take_schedules_of(self, groups: list[int]) -> None:
         """Gives each live group what the scheduler kept for the saved group of that number."""
         files, origins = self.checkpoint.model_files, list(map(self.checkpoint.origin_of, groups))
-        state = regrouped(self.content["lr_scheduler"], lambda n: self.unpickled(files[n])["lr_scheduler"], origins)
+        saved = self.content["lr_scheduler"]
+        more = self._other_lists_by_group(saved, len(groups)) if isinstance(saved, dict) else []
+        state = regrouped(saved, lambda n: self.unpickled(files[n])["lr_scheduler"], origins, more)
         self._small["lr_scheduler"] = copy.deepcopy(state)
+
+    def _other_lists_by_group(self, saved: dict[str, Any], live_groups: int) -> list[str]:
+        """Those of a script's own scheduler that have an entry for each group, then and now.
+
+        One that is the same on both sides, such as its milestones, may have that length by chance.
+        """
+        live, saved_groups = self.engine.lr_scheduler.state_dict(), len(self.checkpoint.groups)
+        return [
+            key
+            for key, entries in saved.items()
+            if isinstance(entries, list) and isinstance(live.get(key), list)
+            if (len(entries), len(live[key])) == (saved_groups, live_groups) and repr(entries) != repr(live[key])
+        ]
 
     def load(self, path: str, map_location: Any = None) -> dict[str, Any]:
         """Stands in for the engine's `checkpoint_engine`, through which each rank would read all the weights."""

@@ -73,6 +73,19 @@ def tied_layers(engine: Any) -> dict[int, str]:
     return {number: spec.key for number, spec in enumerate(specs) if isinstance(spec, TiedLayerSpec)}
 
 
+def unsaved_tied_weights(engine: Any) -> list[str]:
+    """This stage's that are in no file. A tied layer gets one only where it is used without a `forward_fn`."""
+    ties = tied_layers(engine)
+    saved = {key for number, key in ties.items() if engine.module._layer_specs[number].forward_fn is None}
+    has_masters = engine.optimizer is not engine.basic_optimizer
+    return [
+        name
+        for name, parameter in engine.module.named_parameters()
+        if ties and name.startswith(f"{TIED}.") and name.split(".")[1] not in saved
+        if not (has_masters and parameter.requires_grad)
+    ]
+
+
 class Placement:
     def __init__(self, engine: Any, saved: Container[str], saved_ties: dict[int, str]) -> None:
         """`saved` are the names that the checkpoint has."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harness.fixes import partitions
-from harness.fixes.patching import Wrapper, overridden
+from harness.fixes.patching import Wrapper, overridden, warn
 from harness.fixes.universal import placement
 from harness.formats.stamps import STAMP
 
@@ -18,11 +18,18 @@ def save_model_file(
     """At ZeRO-0 the optimizer's state is saved by number. This adds the names."""
     stamp = {} if engine.zero_optimization() else _names(engine)
     if engine.pipeline_parallelism:
+        warn_of_unsaved_ties(engine)
         ties = placement.tied_layers(engine)
         stamp |= {"layers": saved_layers(engine), "tied_layers": ties, "frozen": _frozen(engine)}
         stamp["second_names"] = _second_names(engine)
     stamps = {STAMP: stamp} if stamp else {}
     return upstream(engine, folder, tag, client_state=dict(client_state or {}) | stamps, **keywords)
+
+
+def warn_of_unsaved_ties(engine: Any) -> None:
+    if lost := placement.unsaved_tied_weights(engine):
+        advice = "leave forward_fn out of one of that layer's TiedLayerSpecs"
+        warn("direct", f"DeepSpeed neither saves nor loads {', '.join(lost)}; {advice}")
 
 
 def _names(engine: Any) -> dict[str, Any]:

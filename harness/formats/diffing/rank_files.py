@@ -58,6 +58,8 @@ def compare_own_state(expected: Side, actual: Side) -> Comparison:
             comparison.not_compared.append(
                 f"other ranks' own {listed(own)} in {side.given}: the other checkpoint has no such rank's model file"
             )
+        if idle := side.checkpoint.idle_copies:
+            comparison.not_compared.append(f"{listed(idle)} in {side.given}: it has never had a gradient")
     configs = (side.checkpoint.header["ds_config"] for side in (expected, actual))
     if settings := {".".join(found.path[:2]) or "path": None for found in trees.walk("", *configs)}:
         comparison.not_compared.append(f"the config's {listed(settings)}: not the same, but no load reads the config")

@@ -41,6 +41,7 @@ def _left_out(checkpoint: Checkpoint) -> list[str]:
         "the resuming script sets it"
         for group, name in checkpoint.unread_options
     ]
+    notes += [f"{copy} has never had a gradient, and is left out" for copy in checkpoint.idle_copies]
     # With other states, the loader hands the optimizer all that it saved.
     if not checkpoint.other_states and (keys := rank_files.unknown_keys(checkpoint)):
         saved = ", ".join(map(repr, keys))

@@ -15,6 +15,7 @@ from harness.formats.group_lists import Origin, regrouped
 from harness.formats.model_file import buffer_names, module_weights, saved_name
 from harness.formats.stamps import STAMP
 from harness.formats.zero import agreement
+from harness.formats.zero.idle_copies import drop_idle_copies
 from harness.formats.zero.joined_state import JoinedState
 from harness.formats.zero.partitioned import Shards, optimizer_states, read_zero12
 from harness.formats.zero.tp_rank_state import TpRankState
@@ -29,6 +30,7 @@ def read_pipeline(checkpoint: Checkpoint, listing: Listing, by_stage: list[Shard
     parts = []
     if checkpoint.is_flat:
         parts = [_read_partitions(stage, files) for stage, files in zip(stages, by_stage, strict=True)]
+        checkpoint.idle_copies = drop_idle_copies(parts)
     if all(STAMP in stage for _, stage in stages):
         checkpoint.tied_layers = {n: key for _, stage in stages for n, key in stage[STAMP]["tied_layers"].items()}
         due = {number for _, stage in stages for number in stage[STAMP]["layers"]}
@@ -47,7 +49,10 @@ def read_pipeline(checkpoint: Checkpoint, listing: Listing, by_stage: list[Shard
             _give_shapes(checkpoint, part, weights)
         if strict:
             agreement.check_weights(file, weights, part)
-    joined = _join(checkpoint, parts or read_all_zero0(stages))
+    if not parts:
+        parts = read_all_zero0(stages)
+        checkpoint.idle_copies = drop_idle_copies(parts)
+    joined = _join(checkpoint, parts)
     if not joined.unnamed:
         frozen = TpRankState([])
         frozen.add_frozen(weights, joined.group_of, file)
@@ -89,7 +94,8 @@ def _find_ties(parts: list[TpRankState], others: pipeline.Layers) -> dict[int, s
             holder, names = holders.setdefault(key, (part, {}))
             if holder is part:
                 names[saved_name(attribute)] = name
-    ties, unmatched = {}, {}
+    ties: dict[int, str] = {}
+    unmatched = {}
     for key, (part, names) in holders.items():
         alike = [number for number, (_, layer) in others.items() if _has_sizes(layer, part, names)]
         same = [number for number in alike if _has_weights(others[number][1], part, names)]

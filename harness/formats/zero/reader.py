@@ -23,7 +23,7 @@ from harness.formats.stamps import STAMP
 from harness.formats.tensor_parallel import ShardMap, find_map
 from harness.formats.zero import agreement
 from harness.formats.zero.expert_ranks import OTHER_EXPERTS, read_experts
-from harness.formats.zero.partitioned import Shards, optimizer_states, read_zero3, read_zero12
+from harness.formats.zero.partitioned import Shards, inner_state, optimizer_states, read_zero3, read_zero12
 from harness.formats.zero.pipeline_stages import read_pipeline
 from harness.formats.zero.tp_rank_state import TpRankState
 from harness.formats.zero.unpartitioned import loss_scaler_of, read_zero0
@@ -102,12 +102,12 @@ def _read_tp_rank(zero: int, models: Shards, files: Shards, strict: bool) -> TpR
     model_file, model = models[0]
     shards = optimizer_states(files)
     agreement.check_shard_counts(shards)
-    if zero == 3:
-        rank_state = read_zero3(models, shards)
+    if zero:  # first, since the partitions of experts would not add up
+        _refuse_other_experts(model_file, inner_state(shards[0][1])["param_groups"])
+        rank_state = read_zero3(models, shards) if zero == 3 else read_zero12(model, shards)
     else:
-        rank_state = read_zero12(model, shards) if zero else read_zero0(model_file, model)
-    if any(group.get("moe") for group in rank_state.groups):
-        raise unknown_layout(model_file, OTHER_EXPERTS)
+        rank_state = read_zero0(model_file, model)
+        _refuse_other_experts(model_file, rank_state.groups)
     if zero == 3:
         if strict:
             agreement.check_step_counts(model_file, model, shards, rank_state)
@@ -118,6 +118,11 @@ def _read_tp_rank(zero: int, models: Shards, files: Shards, strict: bool) -> TpR
     if not rank_state.unnamed:
         rank_state.add_frozen(weights, rank_state.group_of, model_file)
     return rank_state
+
+
+def _refuse_other_experts(file: Path, groups: list[dict[str, Any]]) -> None:
+    if any(group.get("moe") for group in groups):
+        raise unknown_layout(file, OTHER_EXPERTS)
 
 
 def _gather(checkpoint: Checkpoint, by_tp_rank: list[TpRankState]) -> None:

@@ -20,6 +20,7 @@ from harness.formats.zero.states import checked_state, is_scalar, shaped_like
 from harness.formats.zero.tp_rank_state import TpRankState
 from harness.scenario.settings import setting
 from harness.state.names import MASTER
+from harness.state.stretches import byte_view
 
 # The last resort, for a group in which no parameter has a dimension.
 _TORCH_SCALARS = {"step", "mu_product", "eta", "mu"}
@@ -167,7 +168,7 @@ class _Unnamed:
 
 
 def _digest(tensor: torch.Tensor) -> tuple[torch.Size, bytes]:
-    return tensor.shape, hashlib.sha256(tensor.flatten().contiguous().view(torch.uint8).numpy().data).digest()
+    return tensor.shape, hashlib.sha256(byte_view(tensor).numpy().data).digest()
 
 
 def loss_scaler_of(model: dict[str, Any]) -> Any:
