@@ -120,6 +120,51 @@ def test_deepspeed_goes_on_from_torch(stages, session, tmp_path):
         assert_ends_as_uninterrupted(harness.open_checkpoint(ended))
 
 
+def resume_with_each_kernel(folder):
+    import_compiled_adams()
+    from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+
+    harness.fixes.apply(["universal"])
+    for kernel, stage in ((FusedAdam, 2), (FusedAdam, 3), (DeepSpeedCPUAdam, 2)):
+        engine = engine_of(stage, 1, universal=True, optimizer=kernel)
+        engine.load_checkpoint(folder)
+        train(engine, 3)
+        engine.save_checkpoint(folder / f"{kernel.__name__}-ended{stage}")
+
+
+@nightly
+def test_deepspeeds_own_adams_go_on_from_torchs(session, tmp_path):
+    session.prepare(compiled_adams())
+    converted(save(Run(steps=3).state(), tmp_path / "dcp"), tmp_path / "moved/global_step3")
+    on_ranks(session, resume_with_each_kernel, tmp_path / "moved")
+    assert len(ends := list(tmp_path.glob("moved/*-ended?"))) == 3
+    for ended in ends:
+        assert_ends_as_uninterrupted(harness.open_checkpoint(converted(ended, tmp_path / ended.name, to="dcp")[0]))
+
+
+def resume_and_save(folder):
+    harness.fixes.apply(["universal"])
+    for stage in (0, 2, 3):
+        engine = engine_of(stage, 1, universal=True)
+        engine.load_checkpoint(folder)
+        engine.save_checkpoint(folder / f"zero{stage}")
+
+
+def test_bf16_states_and_a_frozen_member_of_a_group_reach_deepspeed(session, tmp_path):
+    state = Run(steps=3).state()
+    state["optim"]["param_groups"][0]["params"].append("frozen.weight")  # as in AdamW(model.parameters())
+    for own in state["optim"]["state"].values():
+        own |= {key: own[key].bfloat16() for key in ("exp_avg", "exp_avg_sq")}
+    source = harness.open_checkpoint(save(state, tmp_path / "dcp"))
+    converted(tmp_path / "dcp", tmp_path / "moved/global_step3")
+    on_ranks(session, resume_and_save, tmp_path / "moved")
+    for stage in (0, 2, 3):
+        loaded = harness.open_checkpoint(converted(tmp_path / f"moved/zero{stage}", tmp_path / str(stage), to="dcp")[0])
+        assert loaded["frozen.weight", "frozen"].equal(source["frozen.weight", "fp32"])
+        for key in (key for key in source if key[1].startswith("exp_avg")):
+            assert_same_tensors({key: loaded[key]}, {key: source[key].float()})
+
+
 def with_a_buffer(seed):
     model = plain_training.Model(seed)
     model.register_buffer("kept", torch.rand(3))
