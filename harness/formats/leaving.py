@@ -22,6 +22,7 @@ from harness.formats.model_file import first_names, saved_name
 from harness.formats.own_names import under_own_names
 from harness.formats.run_state import RunState
 from harness.formats.stamps import converted_from
+from harness.formats.ties import second_names
 from harness.state.names import BUFFER, FROZEN, MASTER, Key
 
 _ROLES = (MASTER, FROZEN, BUFFER)
@@ -75,7 +76,7 @@ def _add_module(state: RunState, checkpoint: Checkpoint) -> None:
             state.ties[bare] = bare_name(holder)
         elif (tensor := _in_the_module_alone(checkpoint, name, saved)) is not None:
             state.weights[bare], state.roles[bare] = Lazy.of(tensor), FROZEN
-        else:
+        elif not (checkpoint.stacked and name in second_names(header)):
             lost.append(bare)
     if checkpoint.zero >= 2 and header.get("frozen_param_shapes", {}) is None:
         state.notes.append("it was saved with exclude_frozen_parameters, so any frozen weights are not in it")

@@ -20,6 +20,7 @@ _TIED = "tied_modules."
 # Those of a layer of Mixtral or Qwen3-MoE. `w3` is joined to `w1`.
 _TRANSFORMERS_NAMES = {
     "router.gate.weight": "gate.weight",
+    "gate.gate.weight": None,  # the router under its second name
     "experts.w1": "experts.gate_up_proj",
     "experts.w2": "experts.down_proj",
     "experts.w3": None,

@@ -252,7 +252,7 @@ def test_a_kernels_groups_get_torchs_options(kind, mode, is_decoupled, tmp_path)
         rewrite(file, lambda content: content["ds_config"].update(optimizer=optimizer))
     output, warned = converted(source, tmp_path / "dcp", to="dcp")
     written = whole(output)["optim"]
-    assert not warned
+    assert ("decay is L2" in warned) == bool(warned) == (not is_decoupled)
     assert written["param_groups"][0].keys() >= Run().optimizers[0].defaults.keys()
     assert written["param_groups"][0]["decoupled_weight_decay"] == is_decoupled
     assert {state["step"].dtype for state in written["state"].values()} == {torch.float32}

@@ -90,6 +90,27 @@ def test_a_scheduler_that_saves_only_its_step_is_compared_by_that(tmp_path):
     assert differing(same, tmp_path / "whole")
 
 
+def test_each_parameter_has_a_count_of_its_own_in_a_whole_file(tmp_path):
+    output, _ = converted(OTHERS / "trainer-zero2", tmp_path / "full", to="dcp", keys="trainer-full")
+    states = torch.load(output / "optimizer.bin", weights_only=True)["state"].values()
+    assert {float(own["step"].add_(1)) for own in states} == {4}
+
+
+def test_an_earlier_tag_does_not_take_the_last_saves_scheduler(tmp_path):
+    source = copy_of_run("trainer-zero2", tmp_path)
+    (source / "latest").write_text("global_step9")
+    rewrite(source / "scheduler.pt", lambda content: content.update(last_epoch=9))
+    opened = harness.open_checkpoint(converted(source / "global_step3", tmp_path / "dcp", to="dcp")[0])
+    assert (opened.scheduler or {}).get("last_epoch") != 9
+
+
+def test_an_export_names_what_it_casts_blindly_and_what_it_leaves(tmp_path):
+    source = save(Run(steps=1).state() | {"ema": {"gain": torch.ones(2)}}, tmp_path / "dcp")
+    _, warned = converted(source, tmp_path / "weights", to="safetensors", dtype="bf16")
+    assert "ema.gain is left out" in warned
+    assert "may be a buffer" in warned
+
+
 def test_a_folder_of_torch_2_3_has_its_optimizer_read(monkeypatch, tmp_path):
     run = Run(steps=2)
     new = save(run.state(), tmp_path / "new")

@@ -161,8 +161,10 @@ def test_autoeps_experts_get_their_own_names_back(kind, stage, session, tmp_path
     plain(input_ids=TOKENS, labels=TOKENS).loss.backward()
     optimizer.step()
     for source in (tmp_path / "saved", harness.convert(tmp_path / "saved", tmp_path / "moved/universal")):
-        output = harness.convert(source, tmp_path / "model", to="safetensors")
-        torch.testing.assert_close(pretrained(output, config=plain.config).state_dict(), plain.state_dict())
+        output, warned = converted(source, tmp_path / f"{source.name}-model", to="safetensors")
+        assert not warned
+        plain.config.save_pretrained(output)
+        torch.testing.assert_close(pretrained(output).state_dict(), plain.state_dict())
 
     weights, states = get_state_dict(resumed, fresh)
     output = harness.convert(tmp_path / "saved", tmp_path / "dcp", to="dcp")

@@ -119,10 +119,12 @@ def _for_accelerate(checkpoint: Checkpoint, state: RunState, keying: Keying, not
         copied = [file for file in copied if file != front_ends.scheduler_file(state.beside)]
     if front_ends.scheduler_file(state.beside) not in copied and state.groups:
         _check_scheduler(state, notes)
+        if schedules.is_deepspeeds(state.scheduler) and not front_ends.is_trainers(state.beside):
+            notes.append("a scheduler that Accelerate prepares counts each process's step: scale last_epoch to match")
         state = schedules.as_a_lambda_lr(checkpoint, state, notes)
         for name in _scheduler_names(state) if state.scheduler else ():
             names.append(name)
-            parts.append(functools.partial(_write_small, state.scheduler, name))
+            parts.append(functools.partial(_write_small, schedules.loadable(state.scheduler), name))
     if keying.name == "accelerate-full":
         contents = {MODEL_FILE: state.module() | nested(state.extra_states)}
         if state.groups:

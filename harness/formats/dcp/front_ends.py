@@ -31,10 +31,13 @@ _OF_A_MODEL = re.compile(
 
 def folder_around(tag_folder: Path) -> Path | None:
     """The one in which Trainer or Accelerate had DeepSpeed save. A run's output folder has no generator's state."""
-    parent = Path(os.path.abspath(tag_folder)).parent  # noqa: PTH100  (not past a link)
-    has_pointer = (parent / "latest").is_file() or (parent / "latest_universal").is_file()
+    own = Path(os.path.abspath(tag_folder))  # noqa: PTH100  (not past a link)
+    parent = own.parent
+    # The files there are of the last save, so an earlier tag must not take them.
+    pointers = (parent / name for name in ("latest", "latest_universal"))
+    is_latest = any(file.is_file() and file.read_text(errors="replace").strip() == own.name for file in pointers)
     signs = [name for name in _SIGNS if (parent / name).is_file()]
-    return parent if has_pointer and (set(signs) - {TRAINER_STATE} or any(parent.glob("rng_state*.pth"))) else None
+    return parent if is_latest and (set(signs) - {TRAINER_STATE} or any(parent.glob("rng_state*.pth"))) else None
 
 
 def is_trainers(folder: Path | None) -> bool:

@@ -38,7 +38,8 @@ def for_trainer(checkpoint: Checkpoint, state: RunState, notes: list[str]) -> Ru
 
 def _may_be_undecayed(name: str, shape: tuple[int, ...]) -> bool:
     """It may say so of too many: torch finds a saved group's place by the last of its members."""
-    return "bias" in name or "norm" in name.lower() or (len(shape) == 1 and name.endswith(".weight"))
+    may_be_a_norms = len(shape) == 1 and name.endswith(".weight") and "lora_magnitude_vector" not in name
+    return "bias" in name or "norm" in name.lower() or may_be_a_norms
 
 
 def without_empty_groups(state: RunState, notes: list[str]) -> RunState:

@@ -79,4 +79,4 @@ def _path(text: str) -> KeyPath:
 
 def adapters_name(name: str) -> str:
     """What PEFT calls a parameter of its default adapter in what it saves."""
-    return _OF_AN_ADAPTER.sub("", name)
+    return _OF_AN_ADAPTER.sub("", name.replace(".lora_magnitude_vector.default.weight", ".lora_magnitude_vector"))

@@ -98,7 +98,7 @@ def _check_files(places: dict[Any, Place], present: list[Path], strict: bool) ->
 
 def _add_items(contents: Folder, saved: dict[str, Any], places: dict[Any, Place], file: Path) -> None:
     described = saved["state_dict_metadata"]
-    paths = saved.get("planner_data") or {key: (key,) for key in described}
+    paths = saved["planner_data"] or {key: (key,) for key in described}
     if lost := (paths.keys() ^ described.keys()) | ({key for key, _ in places} - described.keys()):
         raise ValueError(f"{min(lost)} is in only some of its lists")
     for key, saved_path in paths.items():  # in the order of the state_dict

@@ -15,8 +15,12 @@ def is_deepspeeds(scheduler: dict[str, Any] | None) -> bool:
 
 
 def has_only_its_step(scheduler: dict[str, Any] | None) -> bool:
-    """As torchtitan saves its LambdaLR. A conversion adds the `lr_lambdas`, without which none loads."""
+    """As torchtitan saves its LambdaLR. `loadable` adds the `lr_lambdas`, which that class asks for."""
     return {key for key, value in (scheduler or {}).items() if key != "lr_lambdas" or value} == {"last_epoch"}
+
+
+def loadable(scheduler: dict[str, Any] | None) -> dict[str, Any] | None:
+    return scheduler | {"lr_lambdas": []} if scheduler and has_only_its_step(scheduler) else scheduler
 
 
 def steps_taken(scheduler: dict[str, Any]) -> Any:

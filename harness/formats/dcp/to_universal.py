@@ -73,9 +73,7 @@ def _for_deepspeed(state: RunState, notes: list[str]) -> RunState:
     notes += options.ignored_by_deepspeeds_adam(state.groups)
     _note_uneven_states(state, notes)
     state = groups.without_empty_groups(state, notes)
-    scheduler = state.scheduler
-    if scheduler and schedules.has_only_its_step(scheduler):
-        scheduler = scheduler | {"lr_lambdas": []}
+    scheduler = schedules.loadable(state.scheduler)
     step = _counted_steps(state, notes) if state.step is None else state.step
     return replace(state, groups=options.for_deepspeed(state.groups), scheduler=scheduler, step=step)
 

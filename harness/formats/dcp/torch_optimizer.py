@@ -32,6 +32,8 @@ def for_torchs_classes(checkpoint: Checkpoint, state: RunState, notes: list[str]
             raise CheckpointError(f"{checkpoint.folder}: {error}") from None
         if options.is_deepspeeds_adam(own) and is_decoupled is None and own.get("weight_decay"):
             notes.append(f"group {index} does not say whether its decay is decoupled; it is written as AdamW's")
+        if groups[-1].get(options.DECOUPLED) is False and "amsgrad" in groups[-1] and own.get("weight_decay"):
+            notes.append(f"group {index}'s decay is L2. Resume with torch.optim.Adam: AdamW decouples it on loading")
         if own.get("use_muon") and (others := [name for name in members if len(state.weights[name].shape) != 2]):
             notes.append(f"torch.optim.Muon takes only matrices, and group {index} has {briefly(others)}")
         for name in members if "foreach" in groups[-1] else ():
@@ -65,6 +67,8 @@ def check_deepspeeds_own(checkpoint: Checkpoint, state: RunState, notes: list[st
             f"{checkpoint.folder}: stock DeepSpeed's Muon keeps the loss scale in its momentum, and torch's does not. "
             "Load the checkpoint and save it again after harness.fixes.apply(), which takes the scale out"
         )
+    if setting(header, "ds_config.optimizer.params.per_head_muon"):
+        notes.append("it was trained with per_head_muon, and torch's Muon orthogonalises each matrix whole")
     if getattr(checkpoint.loss_scaler, "dynamic", False):
         notes.append(f"the loss scale, {scale:g}, is left out; a GradScaler will start from its own")
     if checkpoint.kind == "native" and (keys := rank_files.unknown_keys(checkpoint)):
@@ -81,7 +85,13 @@ def optimizer_state_dict(state: RunState, groups: Iterable[int]) -> dict[str, An
         members = sorted(state.members[index], key=places.__getitem__)
         saved |= {name: by_name[name] for name in members if name in by_name}
         described.append(state.groups[index] | {"params": members})
-    return {"state": saved | _of_empty_parameters(state, saved), "param_groups": described}
+    states = saved | _of_empty_parameters(state, saved)
+    return {"state": {name: _unshared(own) for name, own in states.items()}, "param_groups": described}
+
+
+def _unshared(states: dict[str, Any]) -> dict[str, Any]:
+    """ZeRO has one count for a group. Loaded as one tensor, it would go up by one for each parameter at each step."""
+    return {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in states.items()}
 
 
 def _of_empty_parameters(state: RunState, saved: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

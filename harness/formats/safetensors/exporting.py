@@ -39,6 +39,11 @@ def plan(checkpoint: Checkpoint, target: Target) -> Plan:
     state = run_state(checkpoint)
     is_adapter = any(name.startswith(_PEFT) and adapters_name(name) != name for name in state.weights)
     notes = _notes(checkpoint, state, is_adapter)
+    untrained = [name for name, role in state.roles.items() if role == FROZEN and not state.knows_roles]
+    if target.dtype and (cast := [name for name in untrained if state.weights[name].dtype.is_floating_point]):
+        notes.append(f"{briefly(cast)} is cast too, though it may be a buffer: DCP does not record that")
+    if beside := [path for path, item in state.client.items() if isinstance(item, Lazy) and not target.with_optimizer]:
+        notes.append(f"{briefly(map(dotted, beside))} is left out: it is not among the model's tensors")
     try:
         writers, index = _weight_files(state, target, is_adapter)
         if target.with_optimizer:
