@@ -137,7 +137,8 @@ def test_deepspeeds_own_adams_go_on_from_torchs(session, tmp_path):
     session.prepare(compiled_adams())
     converted(save(Run(steps=3).state(), tmp_path / "dcp"), tmp_path / "moved/global_step3")
     on_ranks(session, resume_with_each_kernel, tmp_path / "moved")
-    assert len(ends := list(tmp_path.glob("moved/*-ended?"))) == 3
+    ends = list(tmp_path.glob("moved/*-ended?"))
+    assert len(ends) == 3
     for ended in ends:
         assert_ends_as_uninterrupted(harness.open_checkpoint(converted(ended, tmp_path / ended.name, to="dcp")[0]))
 
