@@ -80,9 +80,8 @@ def test_a_run_that_had_one_group_under_deepspeed_goes_on_with_two(name, old, ne
     reader.type(f"roundtrip convert {name}-first/checkpoint-3 {name}-moved/checkpoint-3 --to dcp")
     reader.type(f"{run} fsdp2 {name}-second {name}-moved/checkpoint-3")
     assert losses(reader, f"{name}-second") == pytest.approx(losses(reader, f"{name}-first"), rel=1e-5)
-    first, second = (
-        harness.open_checkpoint(reader.folder / f"{name}-{own}/checkpoint-9") for own in ("first", "second")
+    comparison = harness.diff(
+        *(reader.folder / f"{name}-{own}/checkpoint-9" for own in ("first", "second")), within=1e-3
     )
-    moments = [key for key in first if key[1] == "exp_avg"]
-    assert moments
-    assert all((second[key] - first[key]).norm() <= 1e-3 * first[key].norm() for key in moments)
+    # Trainer logs the rate a step later when DeepSpeed steps the scheduler.
+    assert not [found for found in comparison.differences if not found.state.endswith("learning_rate")]

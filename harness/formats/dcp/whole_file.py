@@ -36,7 +36,7 @@ class _Pickler(pickle.Pickler):
         record = _Record(str(self.records), tensor.nbytes)
         self.archive.write_record(f"data/{record.name}", tensor.untyped_storage(), record.size)
         self.records += 1
-        arguments = (record, 0, tuple(tensor.shape), tensor.stride(), False, OrderedDict(), tensor.dtype)
+        arguments: Any = (record, 0, tuple(tensor.shape), tensor.stride(), False, OrderedDict(), tensor.dtype)
         return torch._utils._rebuild_tensor_v3, arguments
 
     def persistent_id(self, value: Any) -> Any:
@@ -46,10 +46,10 @@ class _Pickler(pickle.Pickler):
 def write_whole(content: Any, path: Path) -> None:
     """A `Lazy` that is there twice is written once, and is tied when it is loaded."""
     with path.open("xb") as file, with_its_cause():
-        archive, description = torch._C.PyTorchFileWriter(file), io.BytesIO()  # type: ignore[call-overload]
+        archive, description = torch._C.PyTorchFileWriter(file), io.BytesIO()
         try:
             _Pickler(description, archive).dump(content)
             archive.write_record("data.pkl", description.getvalue(), description.tell())
-            archive.write_record("byteorder", sys.byteorder, len(sys.byteorder))
+            archive.write_record("byteorder", sys.byteorder.encode(), len(sys.byteorder))
         finally:
             archive.write_end_of_file()

@@ -59,7 +59,11 @@ def _compare_weights(expected: AnySide, actual: AnySide, pool: Executor) -> Comp
     for state in sides:
         weights = state.module().items()
         keyed.append({(name, MASTER if name in trained else FROZEN): own for name, own in weights if own.numel()})
+    overlooked = _overlooked(expected, actual) + _overlooked(actual, expected)
+    keyed = [{key: own for key, own in weights.items() if key[0] not in overlooked} for weights in keyed]
     comparison = _compare_states(keyed[0], keyed[1], pool)
+    if overlooked:
+        comparison.not_compared.append(f"{listed(overlooked)}: exclude_frozen_parameters has kept it in only one")
     if all(state.knows_roles for state in sides):
         shared = expected.state.roles.keys() & actual.state.roles.keys()
         described = [{"ties": state.ties, "roles": {name: state.roles[name] for name in shared}} for state in sides]
@@ -69,6 +73,14 @@ def _compare_weights(expected: AnySide, actual: AnySide, pool: Executor) -> Comp
     empty = [{name: list(own.shape) for name, own in state.module().items() if not own.numel()} for state in sides]
     comparison.differences += trees.differences("<module>", *empty)
     return comparison
+
+
+def _overlooked(having: AnySide, lacking: AnySide) -> list[str]:
+    """`exclude_frozen_parameters` keeps the second name of a tied weight, and an adapter under FSDP2 does not."""
+    checkpoint, held = having.checkpoint, lacking.state.module()
+    if checkpoint.zero < 2 or checkpoint.header.get("frozen_param_shapes", {}) is not None:
+        return []
+    return [name for name, role in having.state.roles.items() if role == FROZEN and name not in held]
 
 
 def _compare_states(expected: dict[Key, Any], actual: dict[Key, Any], pool: Executor) -> Comparison:
