@@ -32,7 +32,7 @@ def trainer_arguments(run: Run, facts: Facts) -> dict[str, Any]:
     beta1, beta2 = optimizer.get("betas", (None, None))
     arguments = {
         "per_device_train_batch_size": config["train_micro_batch_size_per_gpu"],
-        "gradient_accumulation_steps": run.phase.accumulate,
+        "gradient_accumulation_steps": run.layout.get("accumulate"),
         "max_grad_norm": run.clip,
         "learning_rate": _peak(run, facts),
         "adam_beta1": beta1,

@@ -48,6 +48,10 @@ class Reading:
             return f"[torch.cat({values}[:{phase.tp}], dim={1 if _BY_ROWS.search(name) else 0})]"
         return values
 
+    def first_copy(self, values: str) -> str:
+        copies = self.copies(values)
+        return copies[1:-1] if copies.startswith("[") else f"{copies}[0]"
+
     def _of_the_run(self) -> list[str]:
         owner, is_deepspeeds = self.witness.owner, self.phase.is_deepspeeds
         optimizer = "engine.optimizer" if is_deepspeeds else "optimizer"
@@ -73,6 +77,8 @@ class Reading:
         if self.witness.state == names.BUFFER:
             return [f"return {module}.get_buffer({self._local_name()}).clone()"]
         found = [f"parameter = {module}.get_parameter({self._local_name()})"]
+        if self._local_name() != "NAME":
+            found.insert(0, "# Each rank numbers its own experts from 0.")
         if self.phase.is_deepspeeds:
             return found + self._in_deepspeed()
         return found + in_torch(self.witness, is_sharded=self.phase.engine == "fsdp2")

@@ -154,7 +154,7 @@ def _of_the_witness(scenario: Scenario, facts: Facts, witness: Witness, runs: li
     return {
         "is_stop": False,
         "readers": _readers(readings, is_trainers=scenario.frontend == "trainer"),
-        "copies": lambda name, values: readings[name].copies(values),
+        "readings": readings,
         "plain_steps": str(taken) if scenario.overflow else steps_between(0, witness.step),
         "plain_reading": _plain_reading(witness),
     }

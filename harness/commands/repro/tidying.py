@@ -19,9 +19,13 @@ def names_in(tree: ast.AST) -> set[str]:
 def without_unused(source: str, wanted: Collection[str] = ()) -> str:
     """Without the functions, classes, constants and imported names that nothing uses. It evens out the empty lines."""
     lines, nodes = source.split("\n"), ast.parse(source).body
+    if any(before.end_lineno == node.lineno for before, node in itertools.pairwise(nodes)):
+        return source  # statements that share a line cannot be taken out by their lines
     # Each statement takes the comments above it along.
     starts = [0, *(node.end_lineno for node in nodes)]
     texts = {node: "\n".join(lines[starts[at] : node.end_lineno]).strip("\n") for at, node in enumerate(nodes)}
+    if source.startswith("#"):  # such as a licence
+        wanted = [*wanted, *filter(None, map(_defined, nodes[:1]))]
     while True:
         used = set(wanted).union(*(names_in(node) - {_defined(node)} for node in nodes))
         kept = [node for node in nodes if _defined(node) is None or _defined(node) in used]

@@ -221,6 +221,8 @@ def _is_fair(scenario: Scenario, facts: Facts, witness: Mismatch) -> bool:
 
 def _is_one_plain_run(scenario: Scenario, phase: int) -> bool:
     """Whether the phases up to this one should end where one process does that trains straight through."""
+    if scenario.scheduler and "auto" in scenario.scheduler.options.values():  # which only a front end fills in
+        return False
     lineage = scenario.lineage(phase)
     has_one_clip = len(set(map(scenario.clip_in, lineage))) == 1
     is_whole = scenario.orthogonalize == "whole" and all(map(scenario.loads_everything, lineage[1:]))

@@ -52,6 +52,10 @@ def test_it_writes_a_script_that_shows_this_crash_and_no_other(repro, session, t
     trial = trials.in_a_worker(session.launcher, case_of(TINY)[0].scenario, other, [], 300)
     assert trial.status == 2 and "AssertionError" in trial.output and not trial.verdict
 
+    (other / "deepspeed.py").write_text("raise ImportError('a broken install')")
+    trial = trials.in_a_new_interpreter(other, 300)
+    assert trial.status == 2 and "a broken install" in trial.output
+
 
 @pytest.mark.parametrize(
     ("source", "why"),

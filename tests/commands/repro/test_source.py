@@ -42,3 +42,5 @@ def test_only_what_can_have_no_effect_is_left_out():
     kept += "# Why.\ndef wanted():\n    return helper()\n\n\ndef helper():\n    pass\n"
     unused = "from d import e\nSIZE = 3\ndef unused():\n    return unused() + e + SIZE\n"
     assert without_unused(kept + unused, ["wanted"]) == kept
+    for source in ("A = 1; print(2)", "# A licence.\nfrom a import b\n"):
+        assert without_unused(source) == source

@@ -55,6 +55,8 @@ def test_a_loss_that_depends_on_the_layout_is_not_compared_across_layouts(looked
 def test_a_plain_run_stands_only_for_phases_that_train_straight_through(looked_for):
     assert not looked_for("reference", "exp_avg", phases=({}, {"clip": 0.1}))
     assert not looked_for("reference", "exp_avg", phases=({}, {"load": {"optimizer_states": False}}))
+    scheduler = {"type": "WarmupLR", "warmup_max_lr": "auto", "warmup_num_steps": 2}
+    assert not looked_for("reference", "exp_avg", scheduler=scheduler, frontend="accelerate")
 
 
 def test_a_step_that_overflows_has_no_update_to_compare(looked_for):
