@@ -25,7 +25,8 @@ from harness.report.text import printable
     "--keys",
     metavar="KEYS",
     help="For dcp: plain, app, accelerate (or trainer), accelerate-full (or trainer-full) or torchtitan, and after "
-    "commas any of model=KEY, optimizer=KEY, scheduler=KEY, step=KEY and flattened. By default as SRC suggests.",
+    "commas any of model=KEY, optimizer=KEY, scheduler=KEY, step=KEY and flattened. After trainer, same-groups "
+    "is for a script that builds its own optimizer. By default as SRC suggests.",
 )
 @click.option("--dtype", metavar="|".join(DTYPES), help="For safetensors: the weights' type. By default as saved.")
 @click.option("--with-optimizer", is_flag=True, help="For safetensors: also write optimizer.safetensors.")

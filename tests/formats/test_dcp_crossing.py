@@ -48,6 +48,14 @@ def test_trainer_gets_back_the_empty_group_of_an_adapter(tmp_path):
     assert differing(OTHERS / "lora-zero2", output) == [("<scheduler>", "last_epoch")]
 
 
+def test_a_script_with_its_own_optimizer_can_keep_its_one_group(tmp_path):
+    assert "--keys trainer,same-groups" in converted(OTHERS / "lora-zero2", tmp_path / "two", to="dcp")[1]
+    output, warned = converted(OTHERS / "lora-zero2", tmp_path / "one", to="dcp", keys="trainer,same-groups")
+    opened = harness.open_checkpoint(output)
+    assert len(opened.groups) == len(opened.scheduler["base_lrs"]) == 1
+    assert "same-groups" not in warned
+
+
 @pytest.mark.parametrize("count", [3, 12])
 def test_the_scripts_own_step_comes_back_beside_the_engines(count, tmp_path):
     source = copy_of("zero2", tmp_path)

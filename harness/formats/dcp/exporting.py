@@ -113,7 +113,7 @@ def _for_accelerate(checkpoint: Checkpoint, state: RunState, keying: Keying, not
     if not state.beside:
         notes.append(f"it has no {front_ends.TRAINER_STATE}, without which Trainer starts its data and its count again")
     copied, parts, names, working = front_ends.own_files(state.beside), [], [], []
-    if front_ends.is_trainers(state.beside) and not isinstance(checkpoint, KeyedCheckpoint):
+    if front_ends.is_trainers(state.beside) and not keying.keeps_groups and not isinstance(checkpoint, KeyedCheckpoint):
         state = groups.for_trainer(checkpoint, state, notes)
     if len(state.groups) != len(checkpoint.groups):  # the scheduler's file has a rate for each of DeepSpeed's groups
         copied = [file for file in copied if file != front_ends.scheduler_file(state.beside)]

@@ -24,6 +24,10 @@ def for_trainer(checkpoint: Checkpoint, state: RunState, notes: list[str]) -> Ru
     second = [name for name in members if _may_be_undecayed(name, state.weights[name].shape)]
     if not second:  # DeepSpeed has dropped the empty one, as it does with LoRA
         groups = [options, options | {"weight_decay": 0.0}]
+        notes.append(
+            "an empty second group is added, as Trainer's own optimizer has one. If the script builds the optimizer, "
+            "pass --keys trainer,same-groups"
+        )
     elif setting(checkpoint.header, "ds_config.optimizer.type"):
         groups = [options, options]
         notes.append(

@@ -19,6 +19,7 @@ class Keying:
     scheduler: KeyPath = ("scheduler",)
     step: KeyPath = ("step",)
     is_flattened: bool = False  # as by `flatten_optimizer_state_dict`
+    keeps_groups: bool = False  # for a script that gives Trainer an optimizer of its own
 
     @property
     def is_accelerates(self) -> bool:
@@ -55,8 +56,10 @@ def parse_keying(text: str) -> Keying:
     words = [word.strip() for word in text.split(",")]
     first = _SYNONYMS.get(words[0], words[0])
     keying, changes = (PRESETS[first], words[1:]) if first in PRESETS else (Keying(), words)
+    if keying.is_accelerates and changes == ["same-groups"]:
+        return replace(keying, keeps_groups=True)
     if changes and keying.is_accelerates:
-        raise InputError(f"keys: Accelerate fixes its own keys, so nothing can follow {words[0]!r}")
+        raise InputError(f"keys: Accelerate fixes its own keys, so only same-groups can follow {words[0]!r}")
     for word in changes:
         field, is_given, value = word.partition("=")
         if word == "flattened":
