@@ -25,9 +25,9 @@ def run_conversion(paths: PhasePaths, folder: Path) -> list[str]:
     scenario, notes = paths.scenario, []
     is_deepspeeds = scenario.phases[paths.phase].is_deepspeeds
     if paths.dcp in paths.converted and is_deepspeeds:
-        notes += _convert(
-            paths.native, paths.dcp, to="dcp", keys="plain" if scenario.frontend == "deepspeed" else "accelerate"
-        )
+        # Under Trainer too, the optimizer's groups are the scenario's.
+        keys = "plain" if scenario.frontend == "deepspeed" else "accelerate,same-groups"
+        notes += _convert(paths.native, paths.dcp, to="dcp", keys=keys)
     if paths.universal in paths.converted:
         _copy_front_ends_files(paths)
         if not is_deepspeeds:
