@@ -88,12 +88,13 @@ def _kernels(draw: Draw, scenario: dict[str, Any]) -> str:
     wants_torchs = [draw(sometimes(5)) for _ in phases]
     if not has_compiler():
         return "portable"
+    has_tied_stages = scenario["model"].get("tied") and any("pp" in phase for phase in phases)
     for index, phase in enumerate(phases):
         if index and _may_be_loaded_by_deepspeed(phase, phases[index - 1]):  # which keeps the saving kernel's groups
             wants_torchs[index] = wants_torchs[index - 1]
-        # scenarios/nightly/tp-replicas-drift.yaml pins this defect. Whether it shows in a few steps is chance.
+        # Whether copies drift apart in a few steps is chance. scenarios/nightly/*-drift.yaml pin that defect.
         has_uneven_shards = phase["tp"] > 1 and scenario["model"]["kv_heads"] % phase["tp"]
-        if wants_torchs[index] or has_uneven_shards:
+        if wants_torchs[index] or has_uneven_shards or has_tied_stages:
             config = phase.get("deepspeed", {}) | {"optimizer": {"params": {"torch_adam": True}}}
             phases[index] = phase | {"deepspeed": config}
     return kernels
