@@ -150,7 +150,7 @@ class _Search:
         raise _Rejected("without the setup, where the scenario passes", trial)
 
     def _draft(self, scenario: Scenario, witness: Witness) -> Reproduction:
-        title = f"This should hold, and does not: {scenario.description}" if scenario.description else ""
+        title = f"From a test that fails: {scenario.description}" if scenario.description else ""
         title, link = (self.expected.reason or title, self.expected.link) if self.expected else (title, None)
         files = script.write(scenario, self.facts, witness, title) | companions(scenario, self.case.folder)
         return Reproduction(files, witness, title, wording.claim(scenario, witness), link)
