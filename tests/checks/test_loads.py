@@ -146,3 +146,10 @@ def test_getters_that_are_wrong_without_a_load_do_not_blame_the_loader(run_scena
     shuffled = pair | {"deepspeed": {"zero_optimization": {"round_robin_gradients": True}}}
     result = run_scenario(optimizer={"type": "adamw"}, phases=[pair, shuffled])
     assert (result.verdict, ["round_robin_gradients" in item for item in result.not_compared]) == ("passed", [True])
+
+
+@pytest.mark.parametrize(("fixes", "unanswered"), [("none", ["exp_avg", "exp_avg_sq"]), ("getter-groups", [])])
+def test_a_getter_that_raises_without_a_load_is_named_as_not_compared(run_scenario, fixes, unanswered):
+    groups = [{"params": "matrices", "type": "adamw"}, {"type": "adamw", "lr": 0.1}]
+    result = run_scenario(optimizer=groups, fixes=fixes, phases=[ALONE, ALONE | {"resume": "native"}])
+    assert (result.verdict, [item.partition(" through ")[0] for item in result.not_compared]) == ("passed", unanswered)

@@ -54,9 +54,12 @@ def _compare_answers(answers: Answers) -> Comparison:
     for key, before in answers.before.values.items():
         is_due = key[1] == MASTER or load.takes_optimizer
         holders = (answers.saved, answers.loaded, answers.after)
-        if not (is_tensor(before) and is_due and all(key in holder.values for holder in holders)):
+        if not (is_due and all(key in holder.values for holder in holders)):
             continue
         getter, after = answers.semantics.getter_of(key[1]), answers.after.values[key]
+        if not is_tensor(before):
+            comparison.not_compared.append(f"{key[1]} through {getter}: it gave nothing before the save already")
+            continue
         if not _agree(key, answers.saved.values[key], before):
             comparison.not_compared.append(f"{key[1]} through {getter}: it gave other values before the save already")
             continue

@@ -179,7 +179,7 @@ class _Copier:
         if not isinstance(value, Foreign):
             return value
         if self.decode and value.source == ("collections", "deque"):
-            empty = collections.deque(*value.arguments) if self.keeps_deques else []
+            empty: Any = collections.deque(*value.arguments) if self.keeps_deques else []
             return self._filled(value, empty, items=value.items)
         if self.decode and value.source == ("collections", "defaultdict"):
             return self._filled(value, {}, entries=value.entries)

@@ -27,7 +27,7 @@ _WORKING_ROLES = ("partial", "previous", "discarded")
 class Ownership(NamedTuple):
     """How the files that a converter wrote in one format are told from everything else."""
 
-    index: str  # the file that lists the others
+    index_file: str  # the file that lists the others
     claim_in: Callable[[Path], Claim]
     take_inventory: Callable[[Path, Claim], Inventory]
     overwritten: Callable[[Path, list[str]], list[str]]
@@ -165,7 +165,7 @@ def _mirror(kind: Ownership, folder: Path, draft: Path, name: Path, claim: Claim
     inventory = kind.take_inventory(folder, claim)
     for inner in ("", *inventory.folders):
         (draft / inner).mkdir()
-    for file in _index_first(kind.index, inventory.files):
+    for file in _index_first(kind.index_file, inventory.files):
         link_or_copy(folder / file, draft / file)
     draft.rename(name)
 
@@ -186,7 +186,7 @@ def _remove(kind: Ownership, claim: Claim, *folders: Path) -> None:
     for folder in folders:
         with contextlib.suppress(OSError):
             inventory = kind.take_inventory(folder, claim)
-            for file in reversed(_index_first(kind.index, inventory.files)):
+            for file in reversed(_index_first(kind.index_file, inventory.files)):
                 os.unlink(f"{folder}/{file}")  # noqa: PTH108  (a Path takes longer to build than a file to remove)
             for inner in (*reversed(inventory.folders), ""):
                 with contextlib.suppress(OSError):
