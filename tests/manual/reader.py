@@ -13,6 +13,7 @@ from .pages import ROOT
 # torchrun takes its defaults from these, so each run meets on a free port of this machine.
 FREE_PORT = {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_ENDPOINT": "127.0.0.1:0", "PET_LOCAL_ADDR": "127.0.0.1"}
 VARYING = re.compile(r"\b\d+(\.\d)?s\b|digest \w{16}|\d\.\d{6,}|\d(\.\d+)?e-\d+")  # times, and what rounding decides
+PROGRESS = re.compile(r"^running .+  \d+s: .*\n", re.MULTILINE)  # printed only on a slow or busy machine
 
 
 def is_shown(shown, printed):
@@ -20,7 +21,7 @@ def is_shown(shown, printed):
     pattern = ""
     for line in VARYING.sub("#", shown).splitlines():
         pattern += r"(?:.*\n)*?" if line.strip() == "..." else ".*".join(map(re.escape, line.split("..."))) + r" *\n"
-    return bool(re.fullmatch(pattern, VARYING.sub("#", printed)))
+    return bool(re.fullmatch(pattern, VARYING.sub("#", PROGRESS.sub("", printed))))
 
 
 class Reader:

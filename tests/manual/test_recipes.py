@@ -109,6 +109,7 @@ def test_the_tutorials_script_is_the_readmes():
     ("printed", "matches"),
     [
         ("failed  a.py  12.5s\nmore\n  rate 0.008\n", True),
+        ("running a.py  30s: the resumed run, starting\nfailed  a.py  42.5s\n  rate 0.008\n", True),
         ("failed  a.py  12.5s\n  rate 0.009\n", False),
         ("passed  a.py  12.5s\n  rate 0.008\n", False),
         ("  rate 0.008\nfailed  a.py  12.5s\n", False),
