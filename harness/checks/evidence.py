@@ -85,7 +85,7 @@ class Load(Evidence):
 
 
 @dataclass
-class Reading(Evidence):
+class LoadedKeys(Evidence):
     """Of a loader that reads only the keys that it is asked for: whether it read each one that was due."""
 
     keys: Snapshot

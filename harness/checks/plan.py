@@ -6,7 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from harness.checks import KINDS
-from harness.checks.evidence import Answers, Conversion, Evidence, Load, PredictedStep, Reading, Save, Start, StepPair
+from harness.checks.evidence import (
+    Answers,
+    Conversion,
+    Evidence,
+    Load,
+    LoadedKeys,
+    PredictedStep,
+    Save,
+    Start,
+    StepPair,
+)
 from harness.reference.semantics import Semantics
 from harness.scenario.schema import Scenario
 from harness.state.names import BUILT, FRESH, SAVED, MomentName
@@ -51,7 +61,7 @@ def plan_of(scenario: Scenario, phase: int, semantics_of: Callable[[Scenario, in
     is_followed = PredictedStep in needs or (resumes and StepPair in needs)
     if is_followed or (Load if resumes else Start) in needs:
         moments.append(start)
-    if Reading in needs and phase in Reading.phases(scenario):
+    if LoadedKeys in needs and phase in LoadedKeys.phases(scenario):
         moments.append(KEYS_READ)
     if resumes and Answers in needs:
         moments.append(ASKED_AFTER_LOAD)

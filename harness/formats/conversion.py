@@ -16,7 +16,7 @@ from harness.formats.dcp import to_universal
 from harness.formats.dcp.keying import parse_keying
 from harness.formats.files.changes import Watch
 from harness.formats.keyed import KeyedCheckpoint
-from harness.formats.plan import Job, Plan
+from harness.formats.plan import ConversionPlan, Job
 from harness.formats.reading import default_workers, open_checkpoint
 from harness.formats.safetensors import exporting as safetensors_exporting
 from harness.formats.targets import Target, target_of
@@ -66,7 +66,7 @@ def convert(
     return output
 
 
-def _plan(checkpoint: Checkpoint, target: Target) -> Plan:
+def _plan(checkpoint: Checkpoint, target: Target) -> ConversionPlan:
     if target.format == "dcp":
         from harness.formats.dcp import exporting  # torch.distributed.checkpoint takes a second to import
 

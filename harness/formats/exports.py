@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.formats.files import integrity
-from harness.formats.plan import Job, Plan, RunJobs
+from harness.formats.plan import ConversionPlan, Job, RunJobs
 from harness.formats.universal.destination import Ownership
 from harness.formats.universal.ownership import Claim, Inventory
 
@@ -23,7 +23,7 @@ _FORMAT = 1
 _Write = Callable[[Path, RunJobs], dict[str, int] | None]  # may return the CRCs of some of its files
 
 
-def export_plan(names: Iterable[str], copied: list[Path], write: _Write, passing: Sequence[str] = ()) -> Plan:
+def export_plan(names: Iterable[str], copied: list[Path], write: _Write, passing: Sequence[str] = ()) -> ConversionPlan:
     """`write` makes the files of those names. The `copied` ones go beside them. `passing` ones are there meanwhile."""
     listed = sorted({*names, *(file.name for file in copied)})
 
@@ -41,7 +41,7 @@ def export_plan(names: Iterable[str], copied: list[Path], write: _Write, passing
         run("listing", jobs)
         _append(folder, {"crcs": dict(sorted(crcs.items()))})
 
-    return Plan(_EXPORT, Claim({FILE_LIST, *listed, *passing}), [], write_all, other_inputs=copied)
+    return ConversionPlan(_EXPORT, Claim({FILE_LIST, *listed, *passing}), [], write_all, other_inputs=copied)
 
 
 def _append(folder: Path, line: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ RunJobs = Callable[[str, list[Job]], None]  # under the name of a stage
 
 
 @dataclass
-class Plan:
+class ConversionPlan:
     ownership: Ownership
     claim: Claim
     checks: list[Job]  # of the input's CRCs

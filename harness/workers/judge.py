@@ -17,8 +17,8 @@ from harness.checks.evidence import (
     Conversion,
     Evidence,
     Load,
+    LoadedKeys,
     PredictedStep,
-    Reading,
     Save,
     Start,
     StepPair,
@@ -121,7 +121,7 @@ class Judge:
         elif name == ASKED_BEFORE_SAVE:
             self.answers_at_save[self.phase] = state
         elif name == KEYS_READ:
-            self._show(Reading, self.phase, plan.start, state)
+            self._show(LoadedKeys, self.phase, plan.start, state)
         elif name == ASKED_AFTER_LOAD:
             source = self.scenario.source_of(self.phase)
             self._show(

@@ -100,6 +100,14 @@ def test_the_optimizer_crosses_on_request_and_comes_back(tmp_path):
     assert (again.groups, again.scheduler, again.step) == (original.groups, original.scheduler, 3)
 
 
+@pytest.mark.parametrize(("value", "is_named"), [(torch.bfloat16, True), (torch.tensor(0.5), True), ((1, 0.5), False)])
+def test_an_option_that_changes_its_type_is_named(tmp_path, value, is_named):
+    state = Run(steps=1).state()
+    state["optim"]["param_groups"][0]["unusual"] = value
+    _, warned = converted(save(state, tmp_path / "dcp"), tmp_path / "all", to="safetensors", with_optimizer=True)
+    assert ("unusual: JSON has no such type" in warned) == is_named
+
+
 @pytest.mark.parametrize("run", ["zero2", "zero3", "zero2-tp"])
 def test_a_damaged_weight_is_refused_though_only_the_weights_are_checked(run, tmp_path):
     source = copy_of(run, tmp_path)

@@ -1,6 +1,7 @@
-"""A rule of style that no linter has: a conditional is written as one, never as a product."""
+"""Rules of style that no linter has."""
 
 import ast
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,9 @@ def test_the_source_multiplies_nothing_by_a_condition():
     assert files
     found = products_with_a_condition({file.relative_to(ROOT): file.read_text(encoding="utf-8") for file in files})
     assert not found, "\n".join(found)
+
+
+def test_no_two_classes_have_one_name():
+    trees = [ast.parse(file.read_text(encoding="utf-8")) for file in (ROOT / "harness").rglob("*.py")]
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []

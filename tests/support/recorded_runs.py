@@ -7,7 +7,7 @@ import torch
 from harness.commands.verify.judgement import judge
 from harness.commands.verify.recording import RankRecording, Recording
 from harness.drivers.script import digests
-from harness.drivers.script.journal import START, Joined, Start, Update
+from harness.drivers.script.journal import START, Joined, RankStart, Update
 from harness.engines.torch.capture import TorchCapture
 from harness.results import Result
 from harness.state.records import RecordWriter
@@ -55,7 +55,7 @@ def record(folder, first_step, ranks=2, change=lambda rank, model, optimizer: No
         RecordWriter(folder, rank).finish(START, state)
         joined = Joined(rank, ranks, "PyTorch", f"PyTorch DP{ranks}", "cpu", {}, [])
         updates = [update(step, rank, ranks) for step in range(first_step, 7)]
-        recording.ranks.append(RankRecording(joined, Start(3, digests.of_state(state), [], True, []), updates))
+        recording.ranks.append(RankRecording(joined, RankStart(3, digests.of_state(state), [], True, []), updates))
     return recording
 
 

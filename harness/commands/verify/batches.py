@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from harness.commands.verify import cures, generators
-from harness.commands.verify.recording import Outcome, Parting, Recording, counterparts, on_ranks
+from harness.commands.verify.recording import CheckOutcome, Parting, Recording, counterparts, on_ranks
 from harness.results import Difference
 
 _BATCH = "<batch>"
@@ -46,7 +46,7 @@ def is_split_otherwise(first: Recording, resumed: Recording) -> bool:
     return len(due.inputs) != len(got.inputs) and len(due.samples) == len(got.samples) > 0
 
 
-def compare_global(first: Recording, resumed: Recording, step: int, outcome: Outcome) -> Parting | None:
+def compare_global(first: Recording, resumed: Recording, step: int, outcome: CheckOutcome) -> Parting | None:
     """The samples of all ranks together, in whatever order. `outcome` is told where they cannot be known."""
     history = _samples_by_step(first)
     due, got = history[step], _samples_by_step(resumed)[step]

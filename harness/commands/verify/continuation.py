@@ -6,7 +6,7 @@ import json
 
 from harness.commands.verify import batches, generators, rates
 from harness.commands.verify.recording import (
-    Outcome,
+    CheckOutcome,
     Parting,
     Recording,
     counterparts,
@@ -25,9 +25,9 @@ def is_same_layout(first: Recording, resumed: Recording) -> bool:
     return first.layout == resumed.layout and not batches.is_split_otherwise(first, resumed)
 
 
-def check_continuation(first: Recording, resumed: Recording, with_numbers: bool = True) -> Outcome:
+def check_continuation(first: Recording, resumed: Recording, with_numbers: bool = True) -> CheckOutcome:
     """Without `with_numbers`, the losses and the states are left out."""
-    outcome = Outcome()
+    outcome = CheckOutcome()
     if is_same_layout(first, resumed):
         outcome.parting = _same_layout(first, resumed, with_numbers, outcome)
     else:
@@ -36,7 +36,7 @@ def check_continuation(first: Recording, resumed: Recording, with_numbers: bool 
     return outcome
 
 
-def _same_layout(first: Recording, resumed: Recording, with_numbers: bool, outcome: Outcome) -> Parting | None:
+def _same_layout(first: Recording, resumed: Recording, with_numbers: bool, outcome: CheckOutcome) -> Parting | None:
     comparer = StateComparer(first, resumed)
     for position in shared_positions(first, resumed):
         due = [rank.compared[position] for rank in first.ranks]
@@ -61,7 +61,7 @@ def _same_layout(first: Recording, resumed: Recording, with_numbers: bool, outco
     return None
 
 
-def _other_layout(first: Recording, resumed: Recording, outcome: Outcome) -> Parting | None:
+def _other_layout(first: Recording, resumed: Recording, outcome: CheckOutcome) -> Parting | None:
     outcome.not_compared.append(
         "each rank's batches and generators, the losses, the state after each step and any later save: "
         "they cannot match at another layout or accumulation"
@@ -107,7 +107,7 @@ def _losses(first: Recording, resumed: Recording, position: int) -> Parting | No
 
 
 def _states(
-    first: Recording, resumed: Recording, position: int, comparer: StateComparer, outcome: Outcome
+    first: Recording, resumed: Recording, position: int, comparer: StateComparer, outcome: CheckOutcome
 ) -> Parting | None:
     states = ([rank.compared[position].state or {} for rank in run.ranks] for run in (first, resumed))
     comparison = comparer.compare(*states)

@@ -8,13 +8,13 @@ from __future__ import annotations
 import math
 
 from harness.commands.verify.continuation import check_continuation
-from harness.commands.verify.recording import Outcome, Parting, Recording
+from harness.commands.verify.recording import CheckOutcome, Parting, Recording
 from harness.results import Difference
 
 _FIRST_STEPS = 2  # with `static_graph`, the first layout lasts a step longer
 
 
-def apart_from_the_order(first: Recording, resumed: Recording, parting: Parting) -> Outcome | None:
+def apart_from_the_order(first: Recording, resumed: Recording, parting: Parting) -> CheckOutcome | None:
     """What can still be said if that is why the states part. None if it is not."""
     if parting.update is None or parting.step > first.saved_step + _FIRST_STEPS:
         return None

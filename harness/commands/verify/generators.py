@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from harness.commands.verify.recording import Outcome, Parting, RankRecording, Recording
+from harness.commands.verify.recording import CheckOutcome, Parting, RankRecording, Recording
 from harness.drivers.script.journal import Update
 from harness.results import Difference
 
@@ -54,7 +54,7 @@ def cause(first: Recording, resumed: Recording, rank: int, name: str, position: 
     return f"{subject} was not restored"
 
 
-def note_the_harmless(first: Recording, resumed: Recording, outcome: Outcome) -> None:
+def note_the_harmless(first: Recording, resumed: Recording, outcome: CheckOutcome) -> None:
     """For runs that agree in all else."""
     used: set[str] = set()
     unused: set[str] = set()

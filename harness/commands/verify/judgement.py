@@ -8,7 +8,7 @@ from harness.commands.verify import rates
 from harness.commands.verify.continuation import check_continuation, is_same_layout
 from harness.commands.verify.ddp_order import apart_from_the_order
 from harness.commands.verify.later_saves import compare_later_saves
-from harness.commands.verify.recording import Outcome, Parting, Recording
+from harness.commands.verify.recording import CheckOutcome, Parting, Recording
 from harness.commands.verify.restore import check_restore
 from harness.results import Check, Result
 
@@ -38,7 +38,7 @@ def judge(result: Result, first: Recording, resumed: Recording, resume_again: Ca
         result.verdict = "passed"
 
 
-def _apart_from_noise(first: Recording, resumed: Recording, again: Recording) -> Outcome | None:
+def _apart_from_noise(first: Recording, resumed: Recording, again: Recording) -> CheckOutcome | None:
     """What can still be said of a script that does not repeat itself. None if the two resumes agree."""
     noise = check_continuation(resumed, again).parting
     if noise is None:
@@ -62,7 +62,7 @@ def _does_not_repeat(noise: Parting) -> str:
     )
 
 
-def _check(name: str, outcome: Outcome) -> Check:
+def _check(name: str, outcome: CheckOutcome) -> Check:
     check = Check(name, 1, outcome.elements > 0 and not outcome.parting, outcome.elements, exact=True)
     if parting := outcome.parting:
         check.differences, check.failed_steps = parting.differences, [parting.step]

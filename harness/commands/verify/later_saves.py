@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from harness.commands.verify import generators
-from harness.commands.verify.recording import Outcome, Parting, Recording
+from harness.commands.verify.recording import CheckOutcome, Parting, Recording
 from harness.drivers.script import journal
 from harness.errors import CheckpointError
 from harness.formats.dcp.metadata import METADATA, read_folder
@@ -36,7 +36,7 @@ _ARRAYS = (".npy", ".npz")  # equal arrays give equal bytes
 _SEVERAL_ARCHIVES = ".distcp"  # a reader would take it for its last one
 
 
-def compare_later_saves(first: Recording, resumed: Recording, outcome: Outcome) -> Parting | None:
+def compare_later_saves(first: Recording, resumed: Recording, outcome: CheckOutcome) -> Parting | None:
     if not first.later_files:
         outcome.not_compared.append(
             "what the script keeps outside its models, optimizers and schedulers, such as an EMA in a dict: "
@@ -73,7 +73,7 @@ def compare_later_saves(first: Recording, resumed: Recording, outcome: Outcome) 
     return Parting(first.last_step, cause, differences)
 
 
-def _pairs(first: Recording, resumed: Recording, outcome: Outcome) -> list[tuple[str, str]]:
+def _pairs(first: Recording, resumed: Recording, outcome: CheckOutcome) -> list[tuple[str, str]]:
     """A file that only one run wrote again counts too, as when the best model so far is overwritten by a worse."""
     written = dict.fromkeys(first.later_files + resumed.later_files)
     shared = [name for name in written if (first.out / name).is_file() and (resumed.out / name).is_file()]
@@ -93,7 +93,9 @@ def _other_generators(first: Recording, resumed: Recording) -> set[str]:
     return {name for one, other in ranks for name in generators.differing(one.compared[-1], other.compared[-1])}
 
 
-def _differences(name: str, paths: tuple[Path, Path], other_generators: set[str], outcome: Outcome) -> list[Difference]:
+def _differences(
+    name: str, paths: tuple[Path, Path], other_generators: set[str], outcome: CheckOutcome
+) -> list[Difference]:
     if name.endswith(_ARRAYS):
         return [Difference(name, "the content", expected="the same bytes", actual="other bytes")]
     one, other = (None if name.endswith(_SEVERAL_ARCHIVES) else read_contents(path) for path in paths)
@@ -104,7 +106,7 @@ def _differences(name: str, paths: tuple[Path, Path], other_generators: set[str]
 
 
 def _differences_in_dcp(
-    metadata: str, paths: tuple[Path, Path], other_generators: set[str], outcome: Outcome
+    metadata: str, paths: tuple[Path, Path], other_generators: set[str], outcome: CheckOutcome
 ) -> list[Difference]:
     """The folder is one file in effect, and is read an item at a time."""
     name = str(Path(metadata).parent)
@@ -119,7 +121,7 @@ def _differences_in_dcp(
     return _unexcused(name, _as_far_as_readable(name, walk(), outcome), other_generators, outcome)
 
 
-def _as_far_as_readable(name: str, found: Iterator[trees.Found], outcome: Outcome) -> Iterator[trees.Found]:
+def _as_far_as_readable(name: str, found: Iterator[trees.Found], outcome: CheckOutcome) -> Iterator[trees.Found]:
     try:
         yield from found
     except CheckpointError as error:
@@ -127,7 +129,7 @@ def _as_far_as_readable(name: str, found: Iterator[trees.Found], outcome: Outcom
 
 
 def _unexcused(
-    name: str, found: Iterable[trees.Found], other_generators: set[str], outcome: Outcome
+    name: str, found: Iterable[trees.Found], other_generators: set[str], outcome: CheckOutcome
 ) -> list[Difference]:
     differences = []
     excused: dict[str, list[str]] = {}

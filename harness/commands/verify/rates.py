@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from harness.commands.verify import cures
-from harness.commands.verify.recording import Outcome, Parting, Recording, counterparts, on_ranks, shared_positions
+from harness.commands.verify.recording import CheckOutcome, Parting, Recording, counterparts, on_ranks, shared_positions
 from harness.drivers.script.journal import Update
 from harness.results import Difference
 from harness.state import names
@@ -73,7 +73,7 @@ def ticking_otherwise(first: Recording, resumed: Recording) -> dict[str, tuple[i
     }
 
 
-def note_other_ticks(first: Recording, resumed: Recording, outcome: Outcome) -> None:
+def note_other_ticks(first: Recording, resumed: Recording, outcome: CheckOutcome) -> None:
     for name, (before, after) in ticking_otherwise(first, resumed).items():
         owner = name.strip("<>")
         outcome.not_compared.append(f"the {owner}'s own counters: it ticks another number of times a step")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from harness.drivers.script.journal import Joined, Start, Update
+from harness.drivers.script.journal import Joined, RankStart, Update
 from harness.results import Difference
 from harness.state import names
 
@@ -15,7 +15,7 @@ from harness.state import names
 @dataclass
 class RankRecording:
     joined: Joined
-    start: Start
+    start: RankStart
     updates: list[Update]  # from the first of its process
 
     @property
@@ -69,7 +69,7 @@ class Parting:
 
 
 @dataclass
-class Outcome:
+class CheckOutcome:
     """Of one check."""
 
     elements: int = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from harness.commands.verify import rates
-from harness.commands.verify.recording import Outcome, Recording, side_model
+from harness.commands.verify.recording import CheckOutcome, Recording, side_model
 from harness.commands.verify.restore_causes import explain
 from harness.commands.verify.states import StateComparer, lone_models, lone_note
 from harness.drivers.script.journal import START
@@ -20,9 +20,9 @@ from harness.state.records import read_moment
 from harness.state.snapshot import Snapshot
 
 
-def check_restore(first: Recording, resumed: Recording) -> Outcome:
+def check_restore(first: Recording, resumed: Recording) -> CheckOutcome:
     left_out = [item for run in (first, resumed) for rank in run.ranks for item in rank.start.left_out]
-    outcome = Outcome(not_compared=left_out, warnings=list(first.ranks[0].start.warnings))
+    outcome = CheckOutcome(not_compared=left_out, warnings=list(first.ranks[0].start.warnings))
     if first.layout == resumed.layout:
         comparison = _compare_each_rank(first, resumed)
     else:
@@ -54,7 +54,7 @@ def _compare_each_rank(first: Recording, resumed: Recording) -> Comparison:
     return comparison
 
 
-def _compare_whole_states(first: Recording, resumed: Recording, outcome: Outcome) -> Comparison:
+def _compare_whole_states(first: Recording, resumed: Recording, outcome: CheckOutcome) -> Comparison:
     saved, loaded = _whole_state(first), _whole_state(resumed)
     # An optimizer may deal its parameters out among the ranks, and does so anew for another number of them.
     dealt_out = {_key(found) for found in saved.conflicts if _is_absent_on_a_rank(found)}
@@ -79,7 +79,9 @@ def _compare_whole_states(first: Recording, resumed: Recording, outcome: Outcome
     return compare_states(saved, loaded) if is_one_engine else compare_scripts(saved, loaded)
 
 
-def _note_what_the_ranks_do_not_share(dealt_out: set[Key], apart: set[Key], first: Recording, outcome: Outcome) -> None:
+def _note_what_the_ranks_do_not_share(
+    dealt_out: set[Key], apart: set[Key], first: Recording, outcome: CheckOutcome
+) -> None:
     if dealt_out:
         outcome.not_compared.append(f"which ranks hold {' '.join(min(dealt_out))} and the like: not all of them did")
     if apart:

@@ -34,7 +34,7 @@ class Runs:
     def uninterrupted(self) -> Recording:
         request, at_the_save = self.request, {}
         self.out.mkdir()
-        plan = journal.Plan(str(self.out), request.steps, request.fixes, request.at)
+        plan = journal.WatchPlan(str(self.out), request.steps, request.fixes, request.at)
         with self._run(UNINTERRUPTED, filled(request.command, out=self.out), plan) as run:
             for _ in run.follow():
                 self.progress(f"{run.name}, step {run.step}")
@@ -52,7 +52,7 @@ class Runs:
         shutil.copytree(self.copy, self.out, symlinks=True)
         at_the_save = saves.listing(self.out)
         places = {"out": self.out, "checkpoint": self._checkpoint(), "step": self.saved_step}
-        plan = journal.Plan(str(self.out), request.steps, request.fixes, 0, self.saved_step, self.saved_files)
+        plan = journal.WatchPlan(str(self.out), request.steps, request.fixes, 0, self.saved_step, self.saved_files)
         with self._run(name, filled(request.resume or request.command, **places), plan) as run:
             for _ in run.follow():
                 self.progress(f"{run.name}, step {run.step}")
@@ -64,7 +64,7 @@ class Runs:
             raise HarnessError(_why_no_step(run))
         return self._recording(run, at_the_save)
 
-    def _run(self, name: str, command: list[str], plan: journal.Plan) -> WatchedRun:
+    def _run(self, name: str, command: list[str], plan: journal.WatchPlan) -> WatchedRun:
         self.progress(f"{_NAMES[name]}, starting")
         return WatchedRun(_NAMES[name], command, plan, self.work / name, self.request.timeout)
 

@@ -42,7 +42,7 @@ class Stopped(Exception):
 class WatchedRun:
     """A context manager. When it ends, so has every process of the command."""
 
-    def __init__(self, name: str, command: list[str], plan: journal.Plan, folder: Path, timeout: float) -> None:
+    def __init__(self, name: str, command: list[str], plan: journal.WatchPlan, folder: Path, timeout: float) -> None:
         self.name, self.command, self.plan, self.folder, self.timeout = name, command, plan, folder, timeout
         self.log = folder / "output.log"
         self.status: int | None = None

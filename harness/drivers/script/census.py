@@ -15,13 +15,13 @@ from harness.engines.deepspeed import cpu_adam, internals, placement
 from harness.engines.deepspeed.capture import Capture
 from harness.engines.torch.capture import TorchCapture, unwrapped
 from harness.engines.torch.fsdp_internals import degrees, named_shards
-from harness.scenario.layout import Layout as ScenarioLayout
+from harness.scenario.layout import Layout
 from harness.state import names
 from harness.state.names import SIDE_MODEL
 from harness.state.pieces import Piece
 
 
-class Layout(NamedTuple):
+class SeenLayout(NamedTuple):
     engine: str
     name: str
 
@@ -46,13 +46,13 @@ class Census:
     def add_engine(self, engine: Any) -> None:
         self._engines.setdefault(id(engine), engine)
 
-    def layout(self, ranks: int) -> Layout:
+    def layout(self, ranks: int) -> SeenLayout:
         if engines := self._training_engines():
-            return Layout("DeepSpeed", str(placement.layout_of(engines[0])))
+            return SeenLayout("DeepSpeed", str(placement.layout_of(engines[0])))
         if sharded := max(filter(None, map(degrees, self._roots())), default=None):
             tp = ranks // sharded.dp
-            return Layout("PyTorch", str(ScenarioLayout(0, sharded.dp, tp, engine="fsdp2", replicas=sharded.replicas)))
-        return Layout("PyTorch", f"PyTorch DP{ranks}")
+            return SeenLayout("PyTorch", str(Layout(0, sharded.dp, tp, engine="fsdp2", replicas=sharded.replicas)))
+        return SeenLayout("PyTorch", f"PyTorch DP{ranks}")
 
     def ddp_gradients(self) -> list[torch.Tensor]:
         models = self._alive(torch.nn.parallel.DistributedDataParallel)

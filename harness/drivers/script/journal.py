@@ -23,7 +23,7 @@ Digests = dict[str, dict[str, Any]]  # by owner and state: a plain value, or a t
 
 
 @dataclass
-class Plan:
+class WatchPlan:
     out: str
     steps: int
     fixes: list[str]
@@ -35,7 +35,7 @@ class Plan:
         (folder / "plan.json").write_text(json.dumps(asdict(self)))
 
     @classmethod
-    def read(cls, folder: Path) -> Plan:
+    def read(cls, folder: Path) -> WatchPlan:
         return cls(**json.loads((folder / "plan.json").read_text()))
 
 
@@ -54,7 +54,7 @@ class Joined:
 
 
 @dataclass
-class Start:
+class RankStart:
     """The rank's state as it begins the step after `step`."""
 
     step: int
@@ -99,15 +99,15 @@ class Finished:
 
 
 @dataclass
-class Problem:
+class HookFailure:
     """The hooks cannot do their work."""
 
     message: str
     detail: str = ""
 
 
-Event = Joined | Start | Update | Paused | Finished | Problem
-_EVENTS = {kind.__name__: kind for kind in (Joined, Start, Update, Paused, Finished, Problem)}
+Event = Joined | RankStart | Update | Paused | Finished | HookFailure
+_EVENTS = {kind.__name__: kind for kind in (Joined, RankStart, Update, Paused, Finished, HookFailure)}
 
 
 def append(folder: Path, pid: int, event: Event) -> None:
@@ -121,11 +121,11 @@ class Journal:
 
     path: Path
     joined: Joined | None = None
-    start: Start | None = None
+    start: RankStart | None = None
     updates: list[Update] = field(default_factory=list)
     paused: Paused | None = None
     finished: Finished | None = None
-    problem: Problem | None = None
+    problem: HookFailure | None = None
     position: int = 0
 
     def read_on(self) -> bool:

@@ -47,5 +47,5 @@ def _reporting(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        problem = journal.Problem(f"the hooks cannot be installed: {error!r}", traceback.format_exc())
+        problem = journal.HookFailure(f"the hooks cannot be installed: {error!r}", traceback.format_exc())
         journal.append(folder, os.getpid(), problem)

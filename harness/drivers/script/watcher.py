@@ -46,16 +46,16 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return method(watcher, *arguments)
         except HarnessError as error:
-            watcher.stop(journal.Problem(str(error)))
+            watcher.stop(journal.HookFailure(str(error)))
         except Exception as error:
-            watcher.stop(journal.Problem(f"the hooks raised {error!r}", traceback.format_exc()))
+            watcher.stop(journal.HookFailure(f"the hooks raised {error!r}", traceback.format_exc()))
 
     return guarded
 
 
 class Watcher:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.plan, self.census = folder, journal.Plan.read(folder), Census()
+        self.folder, self.plan, self.census = folder, journal.WatchPlan.read(folder), Census()
         self.is_in_backward = self.has_called_load_state = False
         self._lookout = saves.Lookout(Path(self.plan.out), folder)
         self._is_resumed = self.plan.saved_step is not None
@@ -175,7 +175,7 @@ class Watcher:
         elif self._start_step is not None and not self._is_resumed and not self._has_paused:
             self._wait_for_the_copy()
 
-    def stop(self, why: journal.Finished | journal.Problem) -> None:
+    def stop(self, why: journal.Finished | journal.HookFailure) -> None:
         """Does not return. To exit would run the script's handlers, which may save, or make the other ranks fail."""
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):  # the script may have closed or replaced it
@@ -235,7 +235,7 @@ class Watcher:
     def _start(self, state: list[Piece]) -> None:
         self._start_step, self._stepped = self._step, set()
         RecordWriter(self.folder, _rank()).finish(journal.START, state)
-        start = journal.Start(
+        start = journal.RankStart(
             self._step,
             digests.of_state(state),
             left_out=digests.unreadable(state) + self.census.left_out(),

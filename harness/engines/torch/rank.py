@@ -11,9 +11,9 @@ import torch
 
 from harness.engines.torch import checkpoint, wrapping
 from harness.engines.torch.keys_read import KeysRead
+from harness.engines.torch.live_run import LiveRun, new_model
 from harness.engines.torch.optimizer_setup import make_optimizer, make_scheduler
 from harness.engines.torch.own_optimizers import whole
-from harness.engines.torch.run_state import RunState, new_model
 from harness.engines.torch.semantics import STEPS
 from harness.errors import HarnessError
 from harness.optimizers import family_of
@@ -73,7 +73,7 @@ class TorchRank:
             if found != declared:
                 raise HarnessError(f"{found} runs, and the scenario says {declared}")
             self.module, self.optimizer, self.scheduler = module, optimizer, scheduler
-            self.state = RunState(self.rank, self.model, optimizer, scheduler, self.task.dtype)
+            self.state = LiveRun(self.rank, self.model, optimizer, scheduler, self.task.dtype)
 
     def step(self, batches: Iterable[Any], loss_of: Callable[[Any, Any], torch.Tensor]) -> None:
         # FSDP2 casts the weights as it gathers them. DDP has no mixed precision of its own.

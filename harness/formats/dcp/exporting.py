@@ -23,14 +23,14 @@ from harness.formats.files import pickles
 from harness.formats.files.lazy import value_of
 from harness.formats.keyed import KeyedCheckpoint
 from harness.formats.leaving import run_state, without_objects
-from harness.formats.plan import Plan, RunJobs, crc_checks
+from harness.formats.plan import ConversionPlan, RunJobs, crc_checks
 from harness.formats.run_state import RunState
 from harness.state.values import plain
 
 _Part = Callable[[Path, RunJobs], None]
 
 
-def plan(checkpoint: Checkpoint, keying: Keying | None) -> Plan:
+def plan(checkpoint: Checkpoint, keying: Keying | None) -> ConversionPlan:
     state = run_state(checkpoint)
     if state.obstacle:
         raise CheckpointError(state.obstacle)
@@ -57,7 +57,7 @@ def _natural_keying(checkpoint: Checkpoint, state: RunState) -> Keying:
     return PRESETS["accelerate" if state.beside else "plain"]
 
 
-def _one(checkpoint: Checkpoint, state: RunState, keying: Keying, notes: list[str]) -> Plan:
+def _one(checkpoint: Checkpoint, state: RunState, keying: Keying, notes: list[str]) -> ConversionPlan:
     if len(keying.optimizers) not in (1, len(state.groups)):
         raise InputError(
             f"keys: it names {len(keying.optimizers)} optimizers. Name one, or one for each of the "
@@ -105,7 +105,7 @@ def _for_torchtitan(checkpoint: Checkpoint, state: RunState, notes: list[str]) -
     return replace(state, scheduler=scheduler, client={tokens: 0} | state.client)
 
 
-def _for_accelerate(checkpoint: Checkpoint, state: RunState, keying: Keying, notes: list[str]) -> Plan:
+def _for_accelerate(checkpoint: Checkpoint, state: RunState, keying: Keying, notes: list[str]) -> ConversionPlan:
     if state.client:
         notes.append(
             f"Accelerate has no place for the script's own {briefly(map(dotted, state.client))}; it is left out"

@@ -23,7 +23,7 @@ from harness.formats.files.lazy import Lazy
 from harness.formats.folders import model_file_name
 from harness.formats.keyed import KeyedCheckpoint, keyed_checkpoint
 from harness.formats.leaving import without_objects
-from harness.formats.plan import Plan, RunJobs
+from harness.formats.plan import ConversionPlan, RunJobs
 from harness.formats.run_state import RunState
 from harness.formats.stamps import CONVERTED_FROM, STAMP, UNSCALED_MOMENTUM
 from harness.formats.universal.converting import state_jobs
@@ -37,7 +37,7 @@ from harness.state.values import plain
 _IN_THE_MODEL_FILE = 64 << 20  # bytes of untrained tensors, and as many of the client's. Every rank reads that file
 
 
-def plan(source: KeyedCheckpoint) -> Plan:
+def plan(source: KeyedCheckpoint) -> ConversionPlan:
     notes: list[str] = []
     try:
         state = _for_deepspeed(without_objects(source.state, notes), notes)
@@ -49,7 +49,7 @@ def plan(source: KeyedCheckpoint) -> Plan:
     checkpoint = keyed_checkpoint(source.folder, source.kind, source.files, state)
     checkpoint.header = _model_file(source.kind, state, notes)
     claim = claim_of((key for key in checkpoint.entries if key[1] != BUFFER), 1)
-    return Plan(UNIVERSAL, claim, [], functools.partial(_write, checkpoint), notes)
+    return ConversionPlan(UNIVERSAL, claim, [], functools.partial(_write, checkpoint), notes)
 
 
 def _for_deepspeed(state: RunState, notes: list[str]) -> RunState:

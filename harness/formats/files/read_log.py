@@ -18,7 +18,7 @@ from harness.formats.files import integrity
 from harness.formats.files.stored import CHUNK, AnyTensor, Stored, chunks, read_into, tensor_of
 
 
-class Run(NamedTuple):
+class ByteRun(NamedTuple):
     """Bytes of a file."""
 
     start: int
@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
 class ReadLog:
     def __init__(self) -> None:
-        self.runs: dict[str, list[Run]] = {}  # by the file's name
+        self.runs: dict[str, list[ByteRun]] = {}  # by the file's name
 
     def read(self, tensor: AnyTensor) -> torch.Tensor:
         if not isinstance(tensor, Stored):
@@ -36,12 +36,12 @@ class ReadLog:
         content = numpy.empty(tensor.extent(), numpy.uint8)
         read_into(tensor.file, tensor.start, content.data)
         runs = self.runs.setdefault(tensor.file.name, [])
-        begun = runs.pop() if runs and runs[-1].stop == tensor.start else Run(tensor.start, tensor.start, 0)
-        runs.append(Run(begun.start, begun.stop + len(content), crc32(content.data, begun.crc)))
+        begun = runs.pop() if runs and runs[-1].stop == tensor.start else ByteRun(tensor.start, tensor.start, 0)
+        runs.append(ByteRun(begun.start, begun.stop + len(content), crc32(content.data, begun.crc)))
         return tensor_of(content, tensor.dtype).as_strided(tensor.shape, tensor.strides)
 
 
-def verify(path: Path, runs: Iterable[Run], is_unused: Callable[[int, int], bool]) -> None:
+def verify(path: Path, runs: Iterable[ByteRun], is_unused: Callable[[int, int], bool]) -> None:
     """Reads what `runs` leave out, but for a record that none of them touches and whose bytes are unused."""
     ordered = sorted(runs, key=lambda run: (run.start, -run.stop))
     starts = [run.start for run in ordered]
@@ -57,7 +57,7 @@ def verify(path: Path, runs: Iterable[Run], is_unused: Callable[[int, int], bool
                 archive.check_crc(name, _joined_crc(path, start, stop, inside))
 
 
-def _joined_crc(path: Path, start: int, stop: int, runs: list[Run]) -> int:
+def _joined_crc(path: Path, start: int, stop: int, runs: list[ByteRun]) -> int:
     crc, position = 0, start
     for run in runs:
         if run.stop <= position:

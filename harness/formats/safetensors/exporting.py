@@ -22,7 +22,7 @@ from harness.formats.exports import export_plan
 from harness.formats.files.lazy import Lazy
 from harness.formats.keyed import KeyedCheckpoint
 from harness.formats.leaving import bare_name, run_state, without_objects
-from harness.formats.plan import Job, Plan, RunJobs, crc_checks
+from harness.formats.plan import ConversionPlan, Job, RunJobs, crc_checks
 from harness.formats.run_state import RunState
 from harness.formats.safetensors.file import FileWriter
 from harness.formats.safetensors.reader import ADAPTER, INDEX, MODEL, OPTIMIZER
@@ -35,7 +35,7 @@ from harness.state.values import plain
 _PEFT, _DDP = "base_model.model.", "module."
 
 
-def plan(checkpoint: Checkpoint, target: Target) -> Plan:
+def plan(checkpoint: Checkpoint, target: Target) -> ConversionPlan:
     state = run_state(checkpoint)
     is_adapter = any(name.startswith(_PEFT) and adapters_name(name) != name for name in state.weights)
     notes = _notes(checkpoint, state, is_adapter)
@@ -136,6 +136,9 @@ def _optimizer_file(checkpoint: Checkpoint, state: RunState, notes: list[str]) -
         notes.append(f"the script's own {briefly(map(dotted, state.client))} is left out")
     state = without_objects(replace(state, client={}, extra_states={}), notes)
     content = optimizer_state_dict(state, range(len(state.groups)))
+    options = {name for group in state.groups for name, value in group.items() if not _is_json(value)}
+    if options:
+        notes.append(f"{briefly(sorted(options))}: JSON has no such type, so this option is written as text or numbers")
     items = flatten(content["state"])
     tensors = {dotted(path): item for path, item in items.items() if isinstance(item, Lazy)}
     described = {
@@ -146,6 +149,12 @@ def _optimizer_file(checkpoint: Checkpoint, state: RunState, notes: list[str]) -
         "step": state.step,
     }
     return FileWriter(tensors, {"format": "pt", STAMP: json.dumps(described)}, {})
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_json, value))
+    return value is None or isinstance(value, str | int | float)
 
 
 def _write(writers: dict[str, FileWriter], index: Any, folder: Path, run: RunJobs) -> dict[str, int]:

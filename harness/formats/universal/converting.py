@@ -13,7 +13,7 @@ from harness.formats.contents import Checkpoint
 from harness.formats.diffing import rank_files
 from harness.formats.files import integrity, pickles
 from harness.formats.folders import model_file_name
-from harness.formats.plan import Job, Plan, RunJobs, crc_checks
+from harness.formats.plan import ConversionPlan, Job, RunJobs, crc_checks
 from harness.formats.stamps import STAMP
 from harness.formats.universal.destination import UNIVERSAL, link_or_copy
 from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS, state_file
@@ -24,7 +24,7 @@ from harness.state.names import BUFFER, Key
 _WORTH_A_JOB = 16 << 20  # bytes. The states of a smaller parameter are written together.
 
 
-def plan(checkpoint: Checkpoint) -> Plan:
+def plan(checkpoint: Checkpoint) -> ConversionPlan:
     if checkpoint.kind == "universal":
         raise CheckpointError(f"{checkpoint.folder}: this is a universal checkpoint already")
     if checkpoint.immovable:
@@ -32,7 +32,7 @@ def plan(checkpoint: Checkpoint) -> Plan:
     keys = (key for key in checkpoint.entries if key[1] != BUFFER)
     claim = claim_of(keys, len(checkpoint.model_files), [file.name for file in checkpoint.module_files])
     write = functools.partial(_write, checkpoint)
-    return Plan(UNIVERSAL, claim, crc_checks(checkpoint.files), write, _left_out(checkpoint))
+    return ConversionPlan(UNIVERSAL, claim, crc_checks(checkpoint.files), write, _left_out(checkpoint))
 
 
 def _left_out(checkpoint: Checkpoint) -> list[str]:

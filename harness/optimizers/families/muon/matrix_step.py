@@ -24,7 +24,7 @@ _LOOKALIKE = 0.1  # the share of the error that a known wrong step may leave une
 
 
 @dataclass
-class Update:
+class PredictedUpdate:
     """What the reference says of the step from the new momentum to the new weight."""
 
     weight: Prediction
@@ -68,7 +68,7 @@ class MatrixStep:
         error = rounding.spacing(self.new.abs() + self.old.abs(), self.dtype)
         return (self.new - self.beta * self.old) / (1 - self.beta), error / (1 - self.beta)
 
-    def update(self, thorough: bool) -> Update:
+    def update(self, thorough: bool) -> PredictedUpdate:
         direction = (1 + self.beta) * self.new - self.beta * self.old  # Nesterov's
         uncertainty = rounding.spacing(self.new.abs() + self.old.abs(), self.dtype)
         allowed = rounding.DIRECTION_SPACINGS * uncertainty
@@ -90,7 +90,7 @@ class MatrixStep:
             return False
         return weight.explain(self.after.state[self.name, MASTER]) is not None
 
-    def _from_the_momentum(self, direction: torch.Tensor, uncertainty: torch.Tensor, thorough: bool) -> Update:
+    def _from_the_momentum(self, direction: torch.Tensor, uncertainty: torch.Tensor, thorough: bool) -> PredictedUpdate:
         """With no call to go by, the weight's bound has to take in all of the iteration's noise."""
         # Each method has a half precision of its own, and one run can use both.
         half = torch.float16 if self.is_gram else torch.bfloat16
@@ -99,11 +99,11 @@ class MatrixStep:
         probes = newton_schulz.probes(direction, uncertainty, self.parts, dtype, self.is_gram, thorough)
         bound = rounding.spacing(exact, self.dtype) + newton_schulz.bound(exact, probes)
         is_sharp = dtype == self.dtype == torch.float32
-        return Update(
+        return PredictedUpdate(
             self._weight(exact, bound, direction), None if is_sharp else self._length(exact, probes, direction)
         )
 
-    def _from_the_call(self, call: Call, thorough: bool) -> Update:
+    def _from_the_call(self, call: Call, thorough: bool) -> PredictedUpdate:
         direction, dtype = call.given.double(), call.result.dtype
         exact = mathematics.by_shard(direction, self.parts)
         parts = [shard.take(exact) for shard in self.parts] or [exact]
@@ -129,7 +129,7 @@ class MatrixStep:
         if self.dtype != dtype:
             bound += rounding.spacing(expected.abs() + bound, self.dtype) / 2
         length = None if dtype == torch.float32 else self._length(exact, own, direction)
-        return Update(self._weight(expected, bound, direction), length, intermediates)
+        return PredictedUpdate(self._weight(expected, bound, direction), length, intermediates)
 
     def _weight(self, update: torch.Tensor, bound: torch.Tensor, direction: torch.Tensor) -> Prediction:
         expected = self.decayed - self.lr * update

@@ -18,7 +18,7 @@ from harness.state.snapshot import Region, group_options, scheduler_fields
 from harness.state.values import plain
 
 
-class RunState:
+class LiveRun:
     """The pieces are views of the live tensors: write them down or copy them before the next step.
 
     A parameter is its own master weight. The working weights exist only inside a pass, as that weight in `dtype`.
