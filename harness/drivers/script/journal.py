@@ -136,9 +136,20 @@ class Journal:
         for line in lines:
             self.position += len(line)
             kind, fields = json.loads(line)
-            event = _EVENTS[kind](**fields)
-            if isinstance(event, Update):
-                self.updates.append(event)
-            else:
-                setattr(self, kind.lower(), event)
+            self._add(_EVENTS[kind](**fields))
         return bool(lines)
+
+    def _add(self, event: Event) -> None:
+        match event:
+            case Joined():
+                self.joined = event
+            case RankStart():
+                self.start = event
+            case Update():
+                self.updates.append(event)
+            case Paused():
+                self.paused = event
+            case Finished():
+                self.finished = event
+            case HookFailure():
+                self.problem = event
