@@ -39,7 +39,9 @@ def take(engine: Any, optimizer: Any, scheduler: Any) -> Snapshot:
 
 def compare(expected: Snapshot, actual: Snapshot) -> Comparison:
     are_deepspeeds = {any(owner == names.ENGINE for owner, _ in state.values) for state in (expected, actual)}
-    return compare_states(expected, actual) if len(are_deepspeeds) == 1 else compare_scripts(expected, actual)
+    comparison = compare_states(expected, actual) if len(are_deepspeeds) == 1 else compare_scripts(expected, actual)
+    comparison.not_compared += dict.fromkeys([*expected.left_out, *actual.left_out])
+    return comparison
 
 
 def _listed(given: Any) -> list[Any]:

@@ -71,6 +71,7 @@ class Snapshot:
     copies: dict[Key, dict[int, Any]] = field(default_factory=dict)
     forms: dict[Key, Form] = field(default_factory=dict)  # of the nested states, each under its first part's key
     numbers_vary: bool = False  # whether the same run, at another layout, may number its groups otherwise
+    left_out: list[str] = field(default_factory=list)  # what the engine holds and this does not, each with its reason
 
     def __getitem__(self, key: Key) -> Any:
         return loaded(self.values[key])

@@ -133,3 +133,53 @@ def save_and_load_dense(folder):
 def test_a_clients_number_of_experts_makes_no_mixture(session, tmp_path):
     assert on_ranks(session, save_and_load_dense, tmp_path, ranks=1) == [1]
     assert harness.diff(tmp_path / "step", harness.convert(tmp_path / "step", tmp_path / "universal")).passed
+
+
+def snapshots_around_a_move(folder, zero):
+    harness.fixes.apply()
+    engine = pipeline(tied_layers(), 2, zero)
+    step(engine)
+    engine.save_checkpoint(folder)
+    resumed = [pipeline(tied_layers(), stages, zero) for stages in (2, 1)]
+    for own in resumed:
+        own.load_checkpoint(str(folder))
+    return [harness.snapshot(own) for own in (engine, *resumed)]
+
+
+@pytest.mark.parametrize("zero", [0, 1])
+def test_a_snapshot_leaves_that_copy_out_too(session, tmp_path, zero):
+    saved, *resumed = on_ranks(session, snapshots_around_a_move, tmp_path, zero)
+    assert saved["tied_modules.embed.positions", "exp_avg"].any()
+    for own in resumed:
+        with pytest.warns(UserWarning, match="stage 1's copy of tied_modules.embed.positions"):
+            harness.assert_same_state(saved, own)
+
+
+def move_frozen_ends(folder, are_tied_at_first):
+    """The save is stock DeepSpeed's, which does not say that the two ends are one layer."""
+    from deepspeed.pipe import TiedLayerSpec
+
+    def frozen(*_):
+        return nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
+
+    def layers(are_tied):
+        ends = [TiedLayerSpec("ends", nn.Linear) if are_tied else frozen() for _ in range(2)]
+        for end in ends if are_tied else ():
+            end.build = frozen
+        return [ends[0], nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), ends[1]]
+
+    engine = pipeline(layers(are_tied_at_first), 1, 1)
+    step(engine)
+    engine.save_checkpoint(folder)
+    harness.fixes.apply()
+    moved = pipeline(layers(are_tied=True), 2, 1)
+    try:
+        moved.load_checkpoint(str(folder))
+    except harness.CheckpointError as error:
+        return str(error)
+    return torch.equal(*(own.module.tied_modules.ends.weight for own in (engine, moved)))
+
+
+def test_a_frozen_tied_layer_moves_only_if_its_files_are_the_same(session, tmp_path):
+    assert on_ranks(session, move_frozen_ends, tmp_path / "tied", True) is True
+    assert "3.weight, which the model does not have" in on_ranks(session, move_frozen_ends, tmp_path / "apart", False)

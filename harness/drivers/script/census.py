@@ -66,6 +66,9 @@ class Census:
     def left_out(self) -> list[str]:
         idle = [engine for engine in self._engines.values() if engine not in self._training_engines()]
         notes = [f"{type(engine.module).__name__}: its DeepSpeed engine has no optimizer" for engine in idle]
+        for capture in (Capture(engine) for engine in self._training_engines() if engine.pipeline_parallelism):
+            capture.state()
+            notes += capture.left_out
         for root in self._roots():
             if {_has_values(tensor) for tensor in _tensors(root)} == {True, False}:
                 notes.append(f"{type(root).__name__}'s buffers and frozen weights: some of its tensors have no values")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from harness.engines.deepspeed import internals, placement, saved_state
+from harness.engines.deepspeed.idle_copies import idle_copies
 from harness.engines.deepspeed.internals import MasterTensor, Slot
 from harness.errors import HarnessError
 from harness.optimizers import COUNTS
@@ -27,6 +28,7 @@ class Capture:
         """With `group_of`, each of the engine's groups is listed under the number that its first member has there."""
         self.engine = engine
         self.outer_scheduler: Any = None  # one that the front end steps, where the engine has none
+        self.left_out: list[str] = []  # by the last call of `state`
         self.rank = torch.distributed.get_rank()
         self._global_names = placement.GlobalNames(engine.module)
         self.names = self._global_names.of_parameters
@@ -49,6 +51,9 @@ class Capture:
             pieces += [self._piece(parameter, state, start, values) for start, values in stretches if len(values)]
         for piece in _buffers(engine.module, self.rank):
             pieces.append(piece._replace(key=(self._global_names.of(piece.key[0]), piece.key[1])))
+        idle = idle_copies(engine, self.names, pieces)
+        self.left_out = [f"stage {engine.stage_id}'s copy of {name}: it has never had a gradient" for name in idle]
+        pieces = [piece for piece in pieces if piece.key[0] not in idle]
         if self.group_numbers:
             pieces = in_groups(pieces, self.group_numbers)
         part = placement.part_of_model(engine)
@@ -129,12 +134,15 @@ def _buffers(model: torch.nn.Module, rank: int) -> list[Piece]:
 def snapshot(engine: Any) -> Snapshot:
     if not hasattr(engine, "zero_optimization_stage") or engine.optimizer is None:
         raise HarnessError(f"a DeepSpeed engine with an optimizer is needed, and this is a {type(engine).__name__}")
+    capture = Capture(engine)
     own = [
         piece._replace(value=piece.value.detach().to("cpu", copy=True))
         if isinstance(piece.value, torch.Tensor)
         else piece
-        for piece in Capture(engine).state()
+        for piece in capture.state()
     ]
     by_rank: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(by_rank, own)
-    return assemble_by_members(piece for pieces in by_rank for piece in pieces)
+    torch.distributed.all_gather_object(by_rank, (own, capture.left_out))
+    whole = assemble_by_members(piece for pieces, _ in by_rank for piece in pieces)
+    whole.left_out = sorted({item for _, left_out in by_rank for item in left_out})
+    return whole

@@ -27,6 +27,7 @@ from harness.formats.universal.layout import GLOBAL_FILE
 from harness.formats.zero.agreement import readable
 from harness.formats.zero.partitioned import inner_state
 from harness.formats.zero.unpartitioned import zero0_state
+from harness.state.compare import compare_values
 from harness.state.names import BUFFER, FROZEN, MASTER, OWN_STATES
 from harness.state.values import plain
 
@@ -119,7 +120,15 @@ class Fit:
             raise self._misfit(f"it has {extra[0]}, which the model does not have. {_NOT_STRICT}")
 
     def _unwanted(self, saved: Iterable[str], live: Container[str]) -> list[str]:
-        return [name for name in saved if name not in live and not self.placement.is_elsewhere(name)]
+        others = (name for name in saved if name not in live and not self.placement.is_elsewhere(name))
+        return [name for name in others if not self._is_a_tied_layers_copy(name)]
+
+    def _is_a_tied_layers_copy(self, name: str) -> bool:
+        first, read = self.placement.first_use(name), self.checkpoint.read
+        if first == name or first not in self.states or set(self.states[first]) != set(self.states[name]):
+            return False
+        pairs = (((first, state), (name, state)) for state in self.states[name])
+        return not any(compare_values(one, read(one), read(other)).differences for one, other in pairs)
 
     def saved_groups(self) -> dict[int, dict[str, Any]]:
         """Each live group's saved options."""

@@ -117,6 +117,12 @@ class Placement:
         is_tied = not self.is_pipeline and head.isdigit() and int(head) in self.ties
         return [f"{TIED}.{self.ties[int(head)]}.{rest}"] if is_tied else []
 
+    def first_use(self, saved_name: str) -> str:
+        """Stock DeepSpeed saves a frozen tied layer under the number of each use. This is the name that is loaded."""
+        head, _, rest = saved_name.partition(".")
+        key = self.own_ties.get(int(head)) if head.isdigit() else None
+        return saved_name if key is None else self.name_of(f"{TIED}.{key}.{rest}")
+
     def is_elsewhere(self, saved_name: str) -> bool:
         """Whether it is for other ranks to have that, and to say if they have not."""
         if (expert := expert_names.parse(saved_name)) and (layer := self.layers.get(expert.layer)) is not None:

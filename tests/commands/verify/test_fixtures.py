@@ -21,6 +21,7 @@ LAYOUTS = {
     "deepspeed-to-zero3-on-one-rank": ["ZeRO-2 DP2", "ZeRO-3 DP1"],
     "deepspeed-launcher-zero3": ["ZeRO-3 DP2"] * 2,
     "pipeline": ["ZeRO-0 DP1 PP2"] * 2,
+    "pipeline-partly-tied": ["ZeRO-0 DP1 PP2"] * 2,
     "pipeline-2-to-1-with-the-fixes": ["ZeRO-0 DP1 PP2", "ZeRO-0 DP2"],
     "experts": ["ZeRO-0 DP2 EP2"] * 2,
     "experts-2-to-1-with-the-fixes": ["ZeRO-0 DP2 EP2", "ZeRO-0 DP1"],
@@ -40,6 +41,7 @@ def test_a_healthy_script_passes(run, tmp_path):
     assert result.exercised == {"saved_after_step": RUNS[run].get("at", 3), "steps_compared": 3}
     unseen = ("the batches", "the losses:", "the global batch", "what the script keeps")
     assert any("DDP sums more than two ranks" in item for item in result.not_compared) == (run == "ddp-on-3")
+    assert any("never had a gradient" in item for item in result.not_compared) == (run == "pipeline-partly-tied")
     assert not [item for item in result.not_compared if item.startswith(unseen)]
 
 
