@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from parallel_runs import build, differing, held, step
+from parallel_runs import WIDTH, build, differing, held, step
 from plain_training import ADAMW, config, on_ranks, warnings_of_fixes
 
 import harness
@@ -185,3 +185,33 @@ def test_another_ep_degree_that_is_left_to_deepspeed_gets_a_warning(session, tmp
     found = on_ranks(session, warnings_of_an_unknown_engine, tmp_path)
     assert found[2] == []
     assert "direct: it does not cover the class" in found[1][0]
+
+
+def save_two_mixtures(folder, zero, counts, degrees):
+    import deepspeed
+    from deepspeed.moe.layer import MoE
+
+    class Layer(MoE):
+        def forward(self, stream):
+            return super().forward(stream)[0]
+
+    harness.fixes.apply()
+    layers = [Layer(WIDTH, torch.nn.Linear(WIDTH, WIDTH), *own) for own in zip(counts, degrees, strict=True)]
+    model = torch.nn.Sequential(*layers)
+    groups = [{"name": "all", "params": list(model.parameters())}]
+    engine = deepspeed.initialize(model=model, config=config(zero, ADAMW), model_parameters=groups)[0]
+    step(engine)
+    engine.save_checkpoint(folder, tag="native")
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("zero", [0, 2])
+def test_layers_may_differ_in_their_experts_and_not_in_their_degrees(session, tmp_path, zero):
+    on_ranks(session, save_two_mixtures, tmp_path / "one", zero, (2, 4), (2, 2))
+    converted = harness.convert(tmp_path / "one/native", tmp_path / "one/converted")
+    assert harness.diff(tmp_path / "one/native", converted).passed
+    for counts in ((1, 4), (4, 4)):
+        on_ranks(session, save_two_mixtures, folder := tmp_path / str(counts[0]), zero, counts, (1, 2))
+        with pytest.raises(harness.CheckpointError, match="experts of several EP degrees"):
+            harness.convert(folder / "native", folder / "converted")
+        assert not (folder / "converted").exists()
