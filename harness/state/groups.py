@@ -16,7 +16,7 @@ from harness.state.snapshot import Snapshot
 
 # The fields of torch's schedulers that have an entry for each group.
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "max_lrs", "min_lrs", "base_momentums", "max_momentums")
-_OF_EXPERTS = ("moe", "name")  # the options that DeepSpeed adds to their groups
+_OF_EXPERTS = ("moe", "name")  # the options that the engine adds to their groups
 
 
 def in_groups(pieces: list[Piece], numbers: Sequence[int]) -> list[Piece]:

@@ -90,9 +90,14 @@ def test_a_scenario_that_needs_another_op_is_prepared_first(session, monkeypatch
 
 
 def test_an_error_of_the_harness_is_not_shrunk_and_is_no_finding(session, monkeypatch, tmp_path):
-    session.prepare(case_of(HEALTHY))
-    (tmp_path / "file").touch()
-    monkeypatch.setattr(session, "work", tmp_path / "file" / "work")
+    prepare = session.prepare
+
+    def prepare_and_lose_the_folder(cases):
+        prepare(cases)
+        (tmp_path / "file").touch()
+        monkeypatch.setattr(session, "work", tmp_path / "file" / "work")
+
+    monkeypatch.setattr(session, "prepare", prepare_and_lose_the_folder)
     monkeypatch.setattr(campaign, "shrink", lambda *_: pytest.fail("an error was shrunk"))
     outcome = run_campaign(session, monkeypatch, tmp_path, [CLIPPED_MUON], fixes=[])
     assert (outcome.exit_status, outcome.findings, len(outcome.errors)) == (3, [], 1)

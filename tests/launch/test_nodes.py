@@ -125,6 +125,7 @@ def test_phases_of_different_sizes_span_two_nodes(cluster):
     assert not list((cluster.folder / ".shared").iterdir())
 
 
+@pytest.mark.nightly
 def test_a_failure_on_another_node_fails_that_case_alone_and_every_node(cluster):
     cluster.add("a-raises", (2, 2), setup="hooks:fail")
     cluster.add("b-hangs", (2, 2), setup="hooks:hang", timeout=15)
@@ -143,6 +144,7 @@ def test_a_failure_on_another_node_fails_that_case_alone_and_every_node(cluster)
     assert all("exitcode  : 1 " in cluster.log(node) for node in (0, 1))
 
 
+@pytest.mark.nightly
 def test_a_lost_node_is_not_blamed_on_the_code_under_test(cluster):
     cluster.add("a-loses-a-node", (2, 2), setup="hooks:hang")
     cluster.add("b-needs-it", (2, 2))
