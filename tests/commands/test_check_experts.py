@@ -59,6 +59,7 @@ def test_another_degree_gets_the_ranks_and_the_experts_that_it_needs(plan):
         ("expert_tensor_parallel_size", 2, True),
         ("deferred_dw_flush_period", 4, True),
         ("a_key_of_a_later_release", False, True),
+        ("with.a.dot", 1, True),
         ("score_func", "sigmoid", False),
         ("comm_backend", "deepep", False),
     ],
@@ -68,6 +69,7 @@ def test_a_key_that_is_left_out_is_named(plan, key, value, decides):
     assert route(made)[0] == "ZeRO-2 DP2 EP2"
     assert [line.partition(":")[0] for line in made.notes.unchecked] == [f"expert_parallel.{key}"]
     assert made.notes.undecided == ([f"expert_parallel.{key}"] if decides else [])
+    assert key not in made.case.scenario.deepspeed["expert_parallel"]
 
 
 @pytest.mark.parametrize(

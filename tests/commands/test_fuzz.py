@@ -8,13 +8,15 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 from harness.commands.fuzz import campaign
+from harness.commands.fuzz.command import command
 from harness.commands.fuzz.examples import examples
 from harness.commands.fuzz.features import features
 from harness.commands.fuzz.shrinking import signatures
 from harness.errors import InputError
-from harness.results import Result
+from harness.results import Check, Difference, Result
 from harness.runner.extras import has_autoep
 from harness.scenario.cases import case_of, load_file
 from harness.strategies import scenarios, whole
@@ -39,9 +41,9 @@ def run_campaign(session, monkeypatch, out, drawn, fixes):
 
 
 def fuzz(folder, count, **environment):
-    command = [sys.executable, "-m", "harness", "fuzz", "--examples", str(count), "--seed", "7", "--json", "fuzz.json"]
+    words = [sys.executable, "-m", "harness", "fuzz", "--examples", str(count), "--seed", "7", "--json", "fuzz.json"]
     done = subprocess.run(
-        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=900
+        words, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=900
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout, json.loads((folder / "fuzz.json").read_text())
@@ -76,6 +78,19 @@ def test_a_failure_is_shrunk_once_to_a_file_that_replays_and_the_search_goes_on(
     assert (len(shrunk.model.shapes), shrunk.scheduler, shrunk.fixes) == (1, None, [])
     assert [(phase.dp, phase.steps, phase.accumulate) for phase in shrunk.phases] == [(1, 1, 1)]
     assert signatures(session.run(case)) == {finding.signature}
+
+
+def test_a_failure_that_does_not_come_again_is_given_no_cure(session, monkeypatch, tmp_path):
+    results = iter([Result("case", "failed", checks=[Check("restore", 1, True, 1, False, [Difference("a", "step")])])])
+    monkeypatch.setattr(session, "run", lambda case: next(results, Result(case.name, "passed")))
+    (finding,) = run_campaign(session, monkeypatch, tmp_path, [CLIPPED_MUON], fixes=[]).findings
+    assert (finding.repeatable, finding.result.cure) == (False, [])
+
+
+@pytest.mark.parametrize("minutes", ["nan", "inf", "0"])
+def test_minutes_that_are_no_length_of_time_are_refused(minutes):
+    said = CliRunner().invoke(command, ["--minutes", minutes, "--examples", "1"])
+    assert said.exit_code == 2 and "Invalid value for '--minutes'" in said.output
 
 
 def test_a_scenario_that_needs_another_op_is_prepared_first(session, monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ import ast
 import importlib.util
 from pathlib import Path
 
-from harness.commands.repro.tidying import without_unused
+from harness.commands.repro.pruning import without_unused_functions
 from harness.errors import InputError
 from harness.scenario.models import Custom
 from harness.scenario.schema import Scenario
@@ -43,7 +43,8 @@ def companions(scenario: Scenario, folder: Path) -> dict[str, str]:
     for module in set(map(module_of, import_paths(scenario))) - imported:
         if f"{module}.py" in files:
             named = [path.partition(":")[2] for path in import_paths(scenario) if module_of(path) == module]
-            files[f"{module}.py"] = without_unused(files[f"{module}.py"], [own.partition(".")[0] for own in named])
+            wanted = [name.partition(".")[0] for name in named]
+            files[f"{module}.py"] = without_unused_functions(files[f"{module}.py"], wanted)
     return files
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from harness.commands.repro import configs, source, tidying, wording
+from harness.commands.repro import configs, pruning, source, wording, wrapping
 from harness.commands.repro.companions import import_paths, module_of
 from harness.commands.repro.facts import Facts
 from harness.commands.repro.optimizers import Optimizers
@@ -78,9 +78,9 @@ def write(scenario: Scenario, facts: Facts, witness: Witness, title: str) -> dic
     own = [module if alias == module else f"{module} as {alias}" for module, alias in aliases.items()]
     about = [source.in_a_docstring(part) for part in (title, wording.claim(scenario, witness)) if part]
     head = _template("head.py.jinja").render(
-        about="\n\n".join(textwrap.fill(part, tidying.WIDTH - 3, break_long_words=False) for part in about),
-        standard=tidying.imports(f"{body}\nos, sys, traceback", _STANDARD.split(), _FROM_STANDARD),
-        packages=tidying.imports(body, sorted([*_PACKAGES, *own]), _FROM_PACKAGES),
+        about="\n\n".join(textwrap.fill(part, wrapping.WIDTH - 3, break_long_words=False) for part in about),
+        standard=_imports(f"{body}\nos, sys, traceback", _STANDARD.split(), _FROM_STANDARD),
+        packages=_imports(body, sorted([*_PACKAGES, *own]), _FROM_PACKAGES),
     )
     return {SCRIPT: f"{head.rstrip()}\n\n{body}", **files}
 
@@ -88,6 +88,16 @@ def write(scenario: Scenario, facts: Facts, witness: Witness, title: str) -> dic
 def seconds_for_a_launch(scenario: Scenario, witness: Witness) -> int:
     is_hang = isinstance(witness, Stop) and witness.is_hang
     return math.ceil(scenario.timeout if is_hang else max(scenario.timeout, _SECONDS))
+
+
+def _imports(body: str, modules: list[str], members: dict[str, str]) -> list[str]:
+    """Those that `body` needs, of `modules` as they follow `import`, and of the `members` of other modules."""
+    used = pruning.names_in(ast.parse(body))
+    lines = [f"import {module}" for module in modules if module.split()[-1].partition(".")[0] in used]
+    for module, names in members.items():
+        if wanted := [name for name in names.split() if name in used]:
+            lines.append(f"from {module} import {', '.join(wanted)}")
+    return lines
 
 
 def _words_of(node: ast.AST) -> list[str]:
@@ -143,7 +153,7 @@ def _render(
         seconds=seconds_for_a_launch(scenario, witness),
         **_of_the_witness(scenario, facts, witness, runs),
     )
-    return tidying.with_short_lines(tidying.without_unused(body)), {name: content for content, name in files.items()}
+    return wrapping.with_short_lines(pruning.without_unused(body)), {name: content for content, name in files.items()}
 
 
 def _of_the_witness(scenario: Scenario, facts: Facts, witness: Witness, runs: list[Run]) -> dict[str, Any]:
@@ -166,7 +176,7 @@ def _readers(readings: dict[str, Reading], is_trainers: bool) -> dict[str, _Read
     readers = {}
     for run, body in bodies.items():
         name = "read" if len(set(bodies.values())) == 1 else f"read_in_{run}"
-        used = tidying.names_in(ast.parse("\n".join(body)))
+        used = pruning.names_in(ast.parse("\n".join(body)))
         arguments = [word for word in ("engine", "model", "optimizer", "scheduler") if word in used]
         readers[run] = _Reader(name, source.call(name, *(["engine", "scheduler"] if is_trainers else arguments)), body)
     return readers

@@ -19,6 +19,7 @@ STAGE_CHANGE = TINY | {
     "phases": [{"zero": 2, "dp": 1, "steps": 1}, {"zero": 3, "dp": 1, "steps": 1}],
     "expect": {"error": "AssertionError", "inside": "check_ckpt_list", "unless": "universal"},
 }
+IS_STOCK = "import harness.fixes as f; stock = f.status('universal')[0].state != 'applied'\n"
 
 
 @pytest.fixture
@@ -52,6 +53,11 @@ def test_it_writes_a_script_that_shows_this_crash_and_no_other(repro, session, t
     trial = trials.in_a_worker(session.launcher, case_of(TINY)[0].scenario, other, [], 300)
     assert trial.status == 2 and "AssertionError" in trial.output and not trial.verdict
 
+    source = (out / "repro.py").read_text()
+    (other / "repro.py").write_text(source.replace("    function()\n", "    sys.exit(0)\n"))
+    trial = trials.in_a_worker(session.launcher, case_of(TINY)[0].scenario, other, [], 300)
+    assert trial.status == 2 and "a rank has exited" in trial.output
+
     (other / "deepspeed.py").write_text("raise ImportError('a broken install')")
     trial = trials.in_a_new_interpreter(other, 300)
     assert trial.status == 2 and "a broken install" in trial.output
@@ -63,9 +69,9 @@ def test_it_writes_a_script_that_shows_this_crash_and_no_other(repro, session, t
         ("print('Expected: a\\nGot: b'); raise SystemExit(1)", "with universal, it exits with 1"),
         ("raise SystemExit(1)", "on stock code, it exits with 1"),
         ("1 / 0", "on stock code, it exits with 2"),
+        (f"{IS_STOCK}print('Expected: a\\nGot: b'); raise SystemExit(int(stock))", "with universal, it exits with 0"),
         (
-            "import harness.fixes as f; print('Expected: a\\nGot: b')\n"
-            "raise SystemExit(int(f.status('universal')[0].state != 'applied'))",
+            f"{IS_STOCK}print('Expected: a\\nGot:', 'b' if stock else 'the same'); raise SystemExit(int(stock))",
             "(?s)in a new interpreter.*must need nothing of optim-roundtrip",
         ),
     ],

@@ -7,8 +7,8 @@ from typing import get_args
 import pytest
 
 from harness.commands.repro.search import reproduce
-from harness.commands.repro.tidying import WIDTH
 from harness.commands.repro.witness import WEIGHTS, Stop
+from harness.commands.repro.wrapping import WIDTH
 from harness.runner.verdicts import applicable
 from harness.scenario.cases import load_cases
 from harness.scenario.expectation import Package

@@ -6,8 +6,9 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.commands.repro.pruning import without_unused
 from harness.commands.repro.source import call, in_a_docstring
-from harness.commands.repro.tidying import WIDTH, with_short_lines, without_unused
+from harness.commands.repro.wrapping import WIDTH, with_short_lines
 from harness.report.text import one_line
 
 WORDS = st.text() | st.text("\"'\\\n{}(),# a") | st.sampled_from(["lambda", "ﬁ", "None"])
@@ -37,10 +38,6 @@ def test_a_long_line_is_broken_between_its_items():
     assert ast.dump(ast.parse(short)) == ast.dump(ast.parse(f"if 1:\n{line}"))
 
 
-def test_only_what_can_have_no_effect_is_left_out():
-    kept = "import a\nfrom b import c\nSEEN = a.register()\n\n\n@c\ndef registered():\n    pass\n\n\n"
-    kept += "# Why.\ndef wanted():\n    return helper()\n\n\ndef helper():\n    pass\n"
-    unused = "from d import e\nSIZE = 3\ndef unused():\n    return unused() + e + SIZE\n"
-    assert without_unused(kept + unused, ["wanted"]) == kept
-    for source in ("A = 1; print(2)", "# A licence.\nfrom a import b\n"):
-        assert without_unused(source) == source
+def test_a_script_loses_the_definitions_that_nothing_uses():
+    kept = "COUNT = 1\n\n\nclass Net:\n    pass\n\n\ndef main():\n    global COUNT\n    COUNT += 1\n    Net()\n\n\nmain()\n"
+    assert without_unused(kept + "SIZE = 3\nclass Unused:\n    size = SIZE\n") == kept

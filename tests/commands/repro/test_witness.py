@@ -7,6 +7,8 @@ from harness.commands.repro.witness import witnesses
 from harness.launch.jobs import Job
 from harness.results import Check, Difference, Result
 from harness.scenario.cases import case_of
+from harness.state.compare import compare_snapshots
+from harness.state.snapshot import Snapshot
 
 MODELS = """
 import torch
@@ -32,13 +34,13 @@ def batch(step, size):
 
 @pytest.fixture
 def looked_for(session, tmp_path):
-    def find(check, state, kind="values", model="plain", phases=({}, {}), **keys):
+    def find(check, state, kind="values", model="plain", phases=({}, {}), difference=None, **keys):
         (tmp_path / "nets.py").write_text(MODELS)
         keys |= {"model": {"type": "custom", "build": f"nets:{model}", "batch": "nets:batch"}}
         keys |= {"phases": [{"zero": 2, "dp": 2, "steps": 1} | phase for phase in phases]}
         scenario = case_of({"optimizer": {"type": "adamw"}} | keys)[0].scenario
         job = Job("facts", gather, {"scenario": scenario, "folder": tmp_path}, tmp_path, 600)
-        difference = Difference("0.weight", state, kind, total=12, index=[0, 0])
+        difference = difference or Difference("0.weight", state, kind, total=12, index=[0, 0])
         result = Result("case", checks=[Check(check, 1, False, 12, False, [difference], [2])])
         return {(own.state, own.oracle) for own in witnesses(scenario, session.launcher.run(job).value, result, None)}
 
@@ -71,3 +73,14 @@ def test_a_gradient_too_many_does_not_mean_that_the_weights_should_be_absent(loo
 def test_the_getters_are_not_asked_where_they_give_other_parameters_values(looked_for):
     config = {"zero_optimization": {"round_robin_gradients": True}}
     assert looked_for("reference", "gradient", deepspeed=config) == {("working", "plain")}
+
+
+@pytest.mark.parametrize(
+    ("expected", "is_known"),
+    [(0.5, True), ([0.9, 0], True), ([1] * 20, False), ([1, 2] * 20, False), ({"1": 2}, False), ([[1], [2]], False)],
+)
+def test_a_script_expects_a_value_only_if_the_result_has_it_whole(looked_for, expected, is_known):
+    key = ("<group 0>", "option")
+    initial = Snapshot({key: [1] * 40})
+    (difference,) = compare_snapshots(Snapshot({key: expected}), initial, initial).differences
+    assert looked_for("reference", "option", difference=difference) == ({("option", "known")} if is_known else set())
