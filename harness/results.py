@@ -72,6 +72,11 @@ class Difference:
         return values
 
 
+def is_narrowed(difference: Difference) -> bool:
+    """Whether it shows only one part of a long value. Its diagnosis then gives the place."""
+    return (difference.diagnosis or "").startswith("at [")
+
+
 @dataclass
 class Comparison:
     """The outcome of comparing two states. `passed` is false when nothing was compared."""

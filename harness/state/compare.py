@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 import torch
 
-from harness.results import Comparison, Difference, ElementMap
+from harness.results import Comparison, Difference, ElementMap, is_narrowed
 from harness.state.diagnosis import diagnose
 from harness.state.digests import Digest
 from harness.state.large import LargeTensor, digest_of, is_tensor, loaded
@@ -35,7 +35,8 @@ def compare_snapshots(expected: Snapshot, actual: Snapshot, initial: Snapshot | 
             regions = actual.regions.get(key) or expected.regions.get(key)
             found = compare_values(key, value, actual.values[key], regions=regions)
             for difference in found.differences:
-                difference.diagnosis = _lookalike(key, expected, actual, initial) or difference.diagnosis
+                if not is_narrowed(difference):
+                    difference.diagnosis = _lookalike(key, expected, actual, initial) or difference.diagnosis
             comparison.add(found)
             if key not in expected.copies and not found.differences:
                 comparison.differences += _copies_that_parted(key, actual.copies.get(key, {}))

@@ -51,7 +51,8 @@ def scenarios_of(name: str, precision: str | None, max_ranks: int) -> Scenarios:
     if precision and precision not in kind.precisions:
         raise InputError(f"scenarios of the kind {name} run in {' or '.join(kind.precisions)}, not in {precision}")
     if max_ranks < kind.fewest_ranks:
-        raise InputError(f"scenarios of the kind {name} need {kind.fewest_ranks} ranks, and the most is {max_ranks}")
+        fewest = "a rank" if kind.fewest_ranks == 1 else f"{kind.fewest_ranks} ranks"
+        raise InputError(f"scenarios of the kind {name} need {fewest}, and the most is {max_ranks}")
     if precision:
         return kind.scenarios(precision, max_ranks)
     return choice(kind.precisions).flatmap(lambda drawn: kind.scenarios(drawn, max_ranks))

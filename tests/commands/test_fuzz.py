@@ -42,9 +42,7 @@ def run_campaign(session, monkeypatch, out, drawn, fixes):
 
 def fuzz(folder, count, **environment):
     words = [sys.executable, "-m", "harness", "fuzz", "--examples", str(count), "--seed", "7", "--json", "fuzz.json"]
-    done = subprocess.run(
-        words, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=900
-    )
+    done = subprocess.run(words, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout, json.loads((folder / "fuzz.json").read_text())
 

@@ -38,7 +38,7 @@ def _explained(found: Difference, due: dict[Key, Any], load: Load) -> Difference
     return with_remark(found, "loaded, though it was not asked for")
 
 
-def _compare_reading(reading: LoadedKeys) -> Comparison:
+def _compare_loaded_keys(reading: LoadedKeys) -> Comparison:
     unread = [key for key, was_read in reading.keys.values.items() if not was_read]
     differences = [Difference(*key, expected="loaded", actual="never read") for key in unread]
     return Comparison(len(reading.keys.values), differences + reading.keys.conflicts)
@@ -78,7 +78,7 @@ def _agree(key: Key, one: Any, other: Any) -> bool:
 
 
 CHECK = CheckKind(
-    compares={Load: compare_load, LoadedKeys: _compare_reading, Answers: _compare_answers},
+    compares={Load: compare_load, LoadedKeys: _compare_loaded_keys, Answers: _compare_answers},
     position=10,
     symptom="the state after the load is not the state that was saved",
     culprits="the loader",

@@ -43,9 +43,10 @@ def model_for(draft: Draft, chosen: ModelChoice | None, frontend: str, has_tp: b
         dotted = f"{_SECTION}.{key}"
         if key in _PASSED_ON or (key == "preset_model" and value == family_of(model)):
             continue
+        del draft.get(_SECTION)[key]  # by itself, since it may have a dot in it
         if value in (None, "auto", _DEFAULTS.get(key)) or key.startswith(("_", "#", "//")):
-            draft.take(dotted)
-        elif key in _DECIDE_NOTHING:
+            continue
+        if key in _DECIDE_NOTHING:
             draft.leave_out(dotted, _DECIDE_NOTHING[key], decides=False)
         else:
             draft.leave_out(dotted, f"the run had DeepSpeed's preset for {family_of(model)}", decides=True)

@@ -157,9 +157,9 @@ class Campaign:
             return not self._is_over() and self._result(smallest | {"fixes": fixes}).verdict == "passed"
 
         is_repeatable = still_fails(example) or self._is_over()
-        has_hung = result.has_hung  # each attempt would cost a timeout
-        smallest = shrink(example, still_fails) if is_repeatable and not has_hung else example
-        results[-1].cure = [] if has_hung else find_cure(self._case(smallest).scenario, passes_with)
+        can_be_varied = is_repeatable and not result.has_hung  # each attempt at a hang would cost a timeout
+        smallest = shrink(example, still_fails) if can_be_varied else example
+        results[-1].cure = find_cure(self._case(smallest).scenario, passes_with) if can_be_varied else []
         finding = self._write(signature, smallest, results[-1])
         finding.repeatable = is_repeatable
         return finding

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 import shlex
 import time
@@ -59,6 +60,8 @@ def command(
     """Run random group layouts, and shrink what fails."""
     from harness.commands.fuzz.campaign import Campaign
 
+    if minutes and not math.isfinite(minutes):
+        raise click.BadParameter(f"{minutes} is no length of time", param_hint="'--minutes'")
     if examples and minutes:
         raise click.UsageError("give --examples or --minutes, not both")
     chosen = requested_fixes(fixes)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import importlib.machinery
 import importlib.util
+import sys
 from pathlib import Path
 
 from harness.commands.repro.pruning import without_unused_functions
@@ -49,7 +51,16 @@ def companions(scenario: Scenario, folder: Path) -> dict[str, str]:
 
 
 def _files_of(top: str, folder: Path) -> list[Path]:
-    return [folder / f"{top}.py"] if (folder / f"{top}.py").is_file() else sorted((folder / top).rglob("*.py"))
+    if (folder / f"{top}.py").is_file():
+        return [folder / f"{top}.py"]
+    # Python takes a folder without __init__.py only if it finds no other module of that name.
+    is_imported = (folder / top / "__init__.py").is_file() or not _is_installed(top)
+    return sorted((folder / top).rglob("*.py")) if is_imported else []
+
+
+def _is_installed(top: str) -> bool:
+    spec = importlib.machinery.PathFinder.find_spec(top)
+    return top in sys.stdlib_module_names or bool(spec and spec.origin)
 
 
 def _read(file: Path) -> tuple[str, list[str]]:

@@ -130,7 +130,7 @@ class _Search:
 
     def _working_cure(self, draft: Reproduction, cures: list[list[str]]) -> list[str]:
         for cure in cures:
-            if (trial := self._try(draft, cure)).status == trials.MENDED:
+            if (trial := self._try(draft, cure)).shows_it_mended:
                 return cure
         raise _Rejected(f"with {text.joined(cure)}", trial)
 
@@ -143,7 +143,7 @@ class _Search:
         """The `setup` brings the failure on, so the script should hold without it."""
         witness, bare = draft.witness, self._draft(self.scenario.model_copy(update={"setup": None}), draft.witness)
         if not (trial := self._try(bare, [])).shows_the_defect:
-            return replace(draft, without_setup=trial.status == trials.MENDED)
+            return replace(draft, without_setup=trial.shows_it_mended)
         # The harness steers around some traps of torch's recipe, and a `setup` may only lead it back into one.
         if not self.scenario.phases[0].is_deepspeeds and isinstance(witness, Mismatch) and witness.oracle == "saved":
             return bare

@@ -36,6 +36,11 @@ class Trial(NamedTuple):
     def shows_the_defect(self) -> bool:
         return self.status == DEFECT and bool(self.verdict)
 
+    @property
+    def shows_it_mended(self) -> bool:
+        has_said_so = any(line.startswith(("Got: the same", "As expected,")) for line in self.output.splitlines())
+        return self.status == MENDED and has_said_so
+
 
 def in_a_worker(launcher: Launcher, scenario: Scenario, folder: Path, fixes: list[str], seconds: float) -> Trial:
     """The worker has made the slow imports already. Its files go beside `folder`."""

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from harness.commands.repro.facts import Facts
 from harness.deepspeed_names import is_setting
 from harness.optimizers.families.muon import MUON
-from harness.results import Check, Crash, Difference, Result
+from harness.results import Check, Crash, Difference, Result, is_narrowed
 from harness.scenario import parallelism
 from harness.scenario.expectation import Expectation
 from harness.scenario.raw_config import phase_config
@@ -189,7 +189,8 @@ def _mismatches(scenario: Scenario, check: Check, found: Difference, state: str)
         if state not in (*WEIGHTS, names.BUFFER):
             yield replace(exact, step=steps[0])
     elif is_setting((found.param, state)) or (check.name == "restore" and not is_whole_load and not is_tensor):
-        yield replace(rounded, step=steps[0], known=found.expected)
+        if _is_shown_whole(found):
+            yield replace(rounded, step=steps[0], known=found.expected)
     elif check.name == "restore":
         if check.phase and (is_whole_load or state in (*WEIGHTS, names.BUFFER)):
             yield replace(exact if is_whole_load else rounded, step=steps[0], oracle="saved")
@@ -197,10 +198,17 @@ def _mismatches(scenario: Scenario, check: Check, found: Difference, state: str)
         if check.phase:
             yield from (replace(exact if check.exact else rounded, step=step, oracle="uninterrupted") for step in steps)
     elif not names.is_parameter(found.param):
-        # An option is checked both as a step finds it and as it leaves it.
-        yield from (replace(rounded, step=step, known=found.expected) for step in (steps[0], steps[0] - 1))
+        if _is_shown_whole(found):
+            # An option is checked both as a step finds it and as it leaves it.
+            yield from (replace(rounded, step=step, known=found.expected) for step in (steps[0], steps[0] - 1))
     elif state != names.BUFFER:
         yield from (replace(rounded, step=step, oracle="plain") for step in steps if step)
+
+
+def _is_shown_whole(found: Difference) -> bool:
+    """A result sums up a long value and flattens an object. No run could ever give what it shows of those."""
+    items = found.expected if isinstance(found.expected, list | tuple) else [found.expected]
+    return all(isinstance(item, int | float | None) for item in items) and not found.index and not is_narrowed(found)
 
 
 def _is_real(value: Any) -> bool:

@@ -38,7 +38,7 @@ class Runs:
         with self._run(UNINTERRUPTED, filled(request.command, out=self.out), plan) as run:
             for _ in run.follow():
                 self.progress(f"{run.name}, step {run.step}")
-                if not self.saved_files and run.all_have("paused"):
+                if not self.saved_files and run.all_have(lambda own: own.paused):
                     at_the_save = self._copy_the_save(run)
                 elif not self.saved_files:
                     self._check_the_wait(run)
@@ -60,7 +60,7 @@ class Runs:
         if not run.ranks and run.has_made_an_optimizer:
             message = f"it ended without a step, where the uninterrupted run went on after step {self.saved_step}"
             raise Stopped(Crash("exception", "code under test", message, run.name, log=self.log))
-        if not run.all_have("updates"):
+        if not run.all_have(lambda own: own.updates):
             raise HarnessError(_why_no_step(run))
         return self._recording(run, at_the_save)
 
@@ -102,7 +102,7 @@ class Runs:
             raise Stopped(run.crash())
 
     def _why_no_save(self, run: WatchedRun) -> str:
-        if not run.all_have("updates"):
+        if not run.all_have(lambda own: own.updates):
             return _why_no_step(run)
         steps = counted(run.step, "step")
         if not saves.saved_since(self.out, {}):

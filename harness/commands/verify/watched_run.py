@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -89,15 +89,15 @@ class WatchedRun:
     def has_made_an_optimizer(self) -> bool:
         return any(self.folder.glob("stack-*.txt"))
 
-    def all_have(self, event: str) -> bool:
+    def all_have(self, event: Callable[[Journal], object]) -> bool:
         ranks = self.ranks
         is_everyone = all(own.joined and own.joined.ranks == len(ranks) for own in ranks)
-        return bool(ranks) and is_everyone and all(getattr(own, event) for own in ranks)
+        return bool(ranks) and is_everyone and all(map(event, ranks))
 
     def follow(self) -> Iterator[None]:
         """Yields whenever there is news, until every rank has finished or the command has ended."""
         last_news = time.monotonic()
-        while self.status is None and not self.all_have("finished"):
+        while self.status is None and not self.all_have(lambda own: own.finished):
             self._wait_for_the_end()
             if self._read_on():
                 yield
@@ -133,9 +133,9 @@ class WatchedRun:
         for path in self.folder.glob("journal-*.jsonl"):
             self._journals.setdefault(path, Journal(path))
         news = [own.read_on() for own in self._journals.values()]
-        if problem := next((own.problem for own in self._journals.values() if own.problem), None):
-            crash = self._crash("exception", without_tensors(problem.message))
-            crash.blame, crash.detail = "harness", without_tensors(problem.detail)
+        if failure := next((own.hook_failure for own in self._journals.values() if own.hook_failure), None):
+            crash = self._crash("exception", without_tensors(failure.message))
+            crash.blame, crash.detail = "harness", without_tensors(failure.detail)
             raise Stopped(crash)
         numbers = [own.joined.rank for own in self.ranks if own.joined]
         if twice := [rank for rank in numbers if numbers.count(rank) > 1]:

@@ -125,7 +125,7 @@ class Journal:
     updates: list[Update] = field(default_factory=list)
     paused: Paused | None = None
     finished: Finished | None = None
-    problem: HookFailure | None = None
+    hook_failure: HookFailure | None = None
     position: int = 0
 
     def read_on(self) -> bool:
@@ -152,4 +152,4 @@ class Journal:
             case Finished():
                 self.finished = event
             case HookFailure():
-                self.problem = event
+                self.hook_failure = event

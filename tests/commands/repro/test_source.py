@@ -39,5 +39,6 @@ def test_a_long_line_is_broken_between_its_items():
 
 
 def test_a_script_loses_the_definitions_that_nothing_uses():
-    kept = "COUNT = 1\n\n\nclass Net:\n    pass\n\n\ndef main():\n    global COUNT\n    COUNT += 1\n    Net()\n\n\nmain()\n"
+    kept = "COUNT = 1\n\n\nclass Net:\n    pass\n\n\n"
+    kept += "def main():\n    global COUNT\n    COUNT += 1\n    Net()\n\n\nmain()\n"
     assert without_unused(kept + "SIZE = 3\nclass Unused:\n    size = SIZE\n") == kept
