@@ -15,4 +15,4 @@ expect:
   inside: scaled_global_norm
   unless: pipeline-groups
 # Not tried on older releases: each hang costs the whole timeout.
-marks: [since_0_19_9, nightly]
+marks: [since_0_19_9]

@@ -13,4 +13,4 @@ expect:
   inside: _get_norm_groups
   unless: uneven-shards
 # Not tried on older releases: each hang costs the whole timeout.
-marks: [since_0_19_9, nightly]
+marks: [since_0_19_9]
