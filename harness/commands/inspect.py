@@ -22,7 +22,10 @@ _PARAMETERS_SHOWN = 6
 @options.strict
 @options.json_file
 def command(folder: Path, everything: bool, strict: bool, json_file: Path | None) -> None:
-    """Show a checkpoint's layout, groups and states."""
+    """Show a checkpoint's layout, groups and states.
+
+    FOLDER is a DeepSpeed, universal, DCP or safetensors checkpoint.
+    """
     from harness.formats.summary import summarise
 
     summary = summarise(folder, strict=strict)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from harness.errors import CheckpointError
 
+_WHAT_IS_READ = "Only folders of DeepSpeed, DCP or safetensors files can be read, and not a plain torch.save file"
 _MODEL = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
 _OPTIMIZER = re.compile(r"((?:bf16_|fp16_)?)zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
 _LAYER = re.compile(r"layer_(\d+)(?:-model_00)?-model_states\.pt")
@@ -82,9 +83,8 @@ def locate(path: str | os.PathLike[str]) -> Listing:
     folder = Path(path)
     try:
         if not folder.is_dir():
-            raise CheckpointError(
-                f"{folder}: {'this is a file, not a folder' if folder.exists() else 'no such folder'}"
-            )
+            cause = f"this is a file, not a folder. {_WHAT_IS_READ}" if folder.exists() else "no such folder"
+            raise CheckpointError(f"{folder}: {cause}")
         listing = list_files(folder)
         if listing.models or listing.optimizers or listing.is_universal:
             return listing
@@ -97,8 +97,8 @@ def locate(path: str | os.PathLike[str]) -> Listing:
         inside = [entry.name for entry in sorted(folder.iterdir()) if _is_checkpoint(entry)]
     except OSError as error:
         raise CheckpointError(f"{error.filename or folder}: {error.strerror}") from None
-    advice = f"; name one of the checkpoints in it: {', '.join(inside[-5:])}" if inside else ""
-    raise CheckpointError(f"{folder}: there is no DeepSpeed checkpoint here, and no 'latest' file{advice}")
+    advice = f"; name one of the checkpoints in it: {', '.join(inside[-5:])}" if inside else f". {_WHAT_IS_READ}"
+    raise CheckpointError(f"{folder}: there is no checkpoint here, and no 'latest' file{advice}")
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -7,6 +7,7 @@ from collections import Counter
 
 from harness.results import Check, Crash, Report, Result
 
+OUR_CONVERTER = "Convert with `roundtrip convert` in place of ds_to_universal."  # the other half of the fix universal
 _DIFFERENCES_SHOWN = 4
 _TRACEBACK_LINES = 12
 _BLAME_IN_A_SCRIPT = {
@@ -87,6 +88,8 @@ def _what_to_do(result: Result) -> list[str]:
         lines.append(f"cure: it passes with the {plural(len(result.cure), 'fix', 'fixes')} {', '.join(result.cure)}")
     if len(result.cured) > 1:  # a single fix cures all that stands above
         lines += [f"  - without {fix}, {symptom}" for fix, symptom in result.cured.items()]
+    if "universal" in result.cure:
+        lines.append(f"  {OUR_CONVERTER}")
     if result.kept:
         lines.append(f"logs and checkpoints: {result.kept}")
     if result.replay:

@@ -112,7 +112,7 @@ def test_the_stock_converters_flags(tmp_path, command):
         (["global_step3", "a", "--output_folder", "b"], "name two folders"),
         (["global_step3", "a", "-j", "0"], "--workers"),
         (["absent", "a"], "absent: no such folder"),
-        (["file", "a"], "file: this is a file, not a folder"),
+        (["file", "a"], "file: this is a file, not a folder. Only folders of DeepSpeed, DCP or safetensors files"),
         ([".", "a"], "name one of the checkpoints in it: global_step3"),
         (["stale", "a"], "it names 'global_step9', and there is no such folder"),
         (["global_step3", "file/a"], "file/a: cannot be written"),

@@ -15,6 +15,7 @@ def test_a_failure_shows_all_that_is_needed_to_act_on_it(show):
     assert page.visible(".grid tbody :is(th, td)")[:3] == ["stock-muon", "", "✕ ZeRO-3 DP2 → ZeRO-3 DP1"]
     assert page.find("#grid").location["y"] < page.find("#failures").location["y"]
     assert page.visible(".cure") == ["Cure: it passes with the fixes muon-clip, universal"]
+    assert page.visible(".converter") == ["Convert with roundtrip convert in place of ds_to_universal."]
     assert page.visible("figure .diagnosis")[0] == "scaled by 12.1855"
     assert page.visible(".map text")[:3] == ["rank 0", "rank 1", "5 × 3"]  # noqa: RUF001
     assert page.visible(".charts figcaption") == [

@@ -10,7 +10,7 @@ from harness.checks import KINDS
 from harness.commands.check.causes import cause_here
 from harness.commands.check.draft import Notes
 from harness.commands.check.trial import Advice
-from harness.report.text import printable
+from harness.report.text import OUR_CONVERTER, printable
 from harness.results import Check, Result
 from harness.scenario.schema import Scenario
 
@@ -72,7 +72,7 @@ def _findings(advice: Advice) -> list[str]:
         lines += [*_symptoms(result, scenario)[:1], f"    cure: {fix}. {cause_here(fix, result, scenario)}".rstrip()]
     lines.append(f"It passes with harness.fixes.apply({json.dumps(list(advice.cures))}) before DeepSpeed starts.")
     if "universal" in advice.cures:
-        lines.append("Convert with `roundtrip convert` in place of ds_to_universal.")
+        lines.append(OUR_CONVERTER)
     return lines
 
 

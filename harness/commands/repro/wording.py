@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from harness.commands.repro.witness import Mismatch, Stop, Witness
-from harness.scenario.schema import Scenario
+from harness.report.text import counted
+from harness.scenario.schema import Phase, Scenario
 from harness.state import names
 
 _STATES = {
@@ -18,6 +19,13 @@ _ORACLES = {
     "uninterrupted": "be as in the run that was not interrupted",
     "plain": "be as in plain PyTorch in one process",
 }
+_AXES = {
+    "replicas": "replicas:",
+    "tp": "tensor-parallel size:",
+    "ep": "expert-parallel size:",
+    "pp": "pipeline stages:",
+    "accumulate": "accumulation steps:",
+}
 _ACTIVITIES = {
     "initialising": "The set-up",
     "loading": "The load",
@@ -27,13 +35,26 @@ _ACTIVITIES = {
 
 
 def claim(scenario: Scenario, witness: Witness) -> str:
-    layouts = ", and then ".join(str(scenario.phases[index]) for index in scenario.lineage(witness.phase))
-    setting = f"The layout is {layouts}, in {scenario.precision}."
+    first, *later = (scenario.phases[index] for index in scenario.lineage(witness.phase))
+    setting = " ".join([f"Train in {scenario.precision} {_layout(first)}.", *map(_resume, later)])
     if isinstance(witness, Stop):
         return f"{setting} {_activity(witness)} should {'come to an end' if witness.is_hang else 'raise no error'}."
     known = "not exist" if witness.known is None else f"be {witness.known!r}"
     within = f", to within {witness.tolerance * 100:g}%" if witness.tolerance and witness.is_tensor else ""
     return f"{setting} {_moment(scenario, witness)} should {_ORACLES.get(witness.oracle, known)}{within}."
+
+
+def _layout(phase: Phase) -> str:
+    """Without this project's abbreviations, which the engine's maintainers have not seen."""
+    sizes = [f"{words} {size}" for axis, words in _AXES.items() if (size := getattr(phase, axis)) > 1]
+    details = f" ({', '.join(sizes)})" if sizes else ""
+    return f"with {phase.layout.kind} on {counted(phase.ranks, 'rank')}{details}"
+
+
+def _resume(phase: Phase) -> str:
+    if phase.is_deepspeeds and phase.resume == "universal":
+        return f"Save, convert with ds_to_universal, and load that {_layout(phase)}."
+    return f"Save, and load that {_layout(phase)}."
 
 
 def expectation(stop: Stop) -> str:

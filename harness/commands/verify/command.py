@@ -64,7 +64,7 @@ def command(
 
     COMMAND runs, unmodified, through its first save and a few more steps. It is then resumed from that save, and the
     two runs are compared. {out} becomes a scratch folder, and is required. In the resume command, {checkpoint} is what
-    was saved and {step} the step.
+    was saved and {step} the step. Whatever the script writes outside {out} is really written, two or three times.
 
     \b
     roundtrip verify -- torchrun --nproc-per-node 2 train.py --output_dir {out}

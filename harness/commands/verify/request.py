@@ -51,7 +51,7 @@ class Request:
     def replay(self) -> str:
         words = ["roundtrip", "verify"]
         options = {
-            "--resume": (shlex.join(self.resume or []), ""),
+            "--resume": (" ".join(map(_quoted, self.resume or [])), ""),
             "--at": (self.at, 1),
             "--steps": (self.steps, STEPS),
             "--fixes": (",".join(self.fixes), ""),
@@ -62,6 +62,12 @@ class Request:
             if value != default:
                 words += [option, str(value)]
         return shlex.join([*words, "--", *self.command])
+
+
+def _quoted(word: str) -> str:
+    """No shell reads the resume command, so braces need no quotes there."""
+    plain = word.replace("{", "_").replace("}", "_")
+    return word if shlex.quote(plain) == plain else shlex.quote(word)
 
 
 def words_of(command: str | Sequence[object]) -> list[str]:

@@ -42,6 +42,7 @@ def test_it_writes_a_script_that_shows_this_crash_and_no_other(repro, session, t
     report, one_line = (out / "report.md").read_text(), WORDS.replace("\n", "\\n")
     for words in ("Expected: the load raises no error", "(in check_ckpt_list)", "with 0 under", "`universal`"):
         assert words in report
+    assert "with ZeRO-2 on 1 rank. Save, convert with ds_to_universal, and load that with ZeRO-3 on 1 rank." in report
     assert f"DeepSpeed {session.environment['deepspeed']}, torch {session.environment['torch']}" in report
     block = MarkdownIt().parse(report)[0]
     assert block.type == "fence" and one_line in block.content and "nobody" not in report.replace(block.content, "")

@@ -13,6 +13,7 @@ from command_runs import ROUNDTRIP, assert_all_end, wait_until
 from script_runs import copy_scripts, verify
 
 import harness
+from harness.commands.verify.request import Request, words_of
 
 # It leaves a process in a session of its own, as launchers do, and then never steps.
 HANGS = """
@@ -169,3 +170,9 @@ def test_a_hung_rank_shows_its_stack(tmp_path):
     assert result.crash.stage == "the uninterrupted run, after step 2"
     assert result.crash.detail.startswith("rank 0: ")
     assert "in evaluate" in result.crash.detail
+
+
+def test_the_replay_quotes_the_resume_command_only_as_far_as_it_must():
+    plain, awkward = ["python", "a.py", "{out}/step_{step}"], ["a b", "", "it's {out}", '{"a": 1}']
+    assert "--resume 'python a.py {out}/step_{step}' --" in Request(["python", "{out}"], plain).replay()
+    assert words_of(shlex.split(Request(["python", "{out}"], awkward).replay())[3]) == awkward
