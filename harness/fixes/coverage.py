@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from harness.fixes.patching import BF16, ENGINE, FUSED, UNFUSED, ZERO3, ZERO12, Wrapper, warn
+from harness.fixes.patching import BF16, ENGINE, FUSED, PIPELINE_ENGINE, UNFUSED, ZERO3, ZERO12, Wrapper, warn
 
 MUON_OPTIMIZER = "deepspeed.runtime.zero.muon.muon_optimizer:MuonWithAuxAdam"
-_PIPELINE_ENGINE = "deepspeed.runtime.pipe.engine:PipelineEngine"
 _PIPELINE_GRID = "deepspeed.runtime.pipe.topology:PipelineParallelGrid"
 _IN_PIPELINE = "_roundtrip_in_pipeline"
 _UNKNOWN_LAYOUT = "_roundtrip_unknown_layout"
@@ -45,7 +44,7 @@ def unknown_engine(engine: Any) -> str | None:
     """For a fix that does not depend on where the parameters lie."""
     if engine.optimizer is not engine.basic_optimizer and (unknown := unknown_wrapper(engine.optimizer)):
         return unknown
-    return unknown_class(engine, ENGINE, _PIPELINE_ENGINE)
+    return unknown_class(engine, ENGINE, PIPELINE_ENGINE)
 
 
 def has_stages(engine: Any) -> bool:
@@ -59,7 +58,7 @@ def unknown_parallelism(engine: Any) -> str | None:
             return "a pipeline with experts"
         if engine.mpu.get_slice_parallel_world_size() > 1:
             return "a pipeline with TP"
-        return unknown_class(engine, _PIPELINE_ENGINE) or unknown_class(engine.mpu, _PIPELINE_GRID)
+        return unknown_class(engine, PIPELINE_ENGINE) or unknown_class(engine.mpu, _PIPELINE_GRID)
     if engine.has_moe_layers and (engine.mp_world_size > 1 or engine.autotp_size() > 1):
         return "experts with model parallelism"
     if engine.mp_world_size > 1 and engine.autotp_size() <= 1:

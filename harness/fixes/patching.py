@@ -16,6 +16,7 @@ import wrapt
 from harness.scenario.schema import Scenario
 
 ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+PIPELINE_ENGINE = "deepspeed.runtime.pipe.engine:PipelineEngine"
 ZERO12 = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
 ZERO3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
 FUSED = "deepspeed.runtime.fp16.fused_optimizer:FP16_Optimizer"

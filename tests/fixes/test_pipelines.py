@@ -39,6 +39,33 @@ def test_a_stage_without_a_matrix_skips_and_takes_the_same_steps_as_muons(sessio
     assert set(first) == {(True, False), (False, True)}
 
 
+def tied_copies_in_fp16(fixes, last_use):
+    from deepspeed.pipe import TiedLayerSpec
+
+    harness.fixes.apply(fixes)
+    torch.manual_seed(0)
+    first = TiedLayerSpec("shared", nn.Linear, WIDTH, WIDTH, bias=False)
+    forward = {"used": None, "unused": lambda layer, inputs: inputs}[last_use]
+    last = TiedLayerSpec("shared", nn.Linear, WIDTH, WIDTH, bias=False, forward_fn=forward)
+    sums = {"fp16": {"enabled": True, "loss_scale": 4}, "data_types": {"grad_accum_dtype": "fp32"}}
+    engine = pipeline([first, nn.Tanh(), nn.Linear(WIDTH, WIDTH), last], config(1, ADAMW, accumulate=2, **sums))
+    weight = engine.module.tied_modules["shared"].weight
+    before = weight.detach().clone()
+    for _ in range(2):
+        step(engine)
+    copies = [None, None]
+    torch.distributed.all_gather_object(copies, weight.tolist())
+    return {"moved": not torch.equal(before, weight), "equal": copies[0] == copies[1]}
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("last_use", ["used", "unused"])
+@pytest.mark.parametrize("fixes", [[], ["pipeline-tied"]])
+def test_tied_copies_stay_equal_with_fp32_sums_only_under_the_fix(session, fixes, last_use):
+    found = on_ranks(session, tied_copies_in_fp16, seconds=60, fixes=fixes, last_use=last_use)
+    assert found == {"moved": True, "equal": bool(fixes)}
+
+
 class OneExpert(nn.Module):
     def __init__(self):
         from deepspeed.moe.layer import MoE
