@@ -126,15 +126,15 @@ def _check_move(scenario: Scenario, index: int) -> None:
         raise Problem(
             (*keys, "resume"), f"{phase} cannot read the files of {source}; leave 'resume' out, and they are converted"
         )
-    if not (phase.is_deepspeeds and phase.load.takes_optimizer):
+    if not phase.is_deepspeeds:
         return
-    if phase.zero and isinstance(scenario.model, Tensors) and scenario.model.unused:
+    if scenario.uses("Adafactor"):  # whatever is loaded, all is converted
+        raise Problem(
+            (*keys, "engine"), "a universal checkpoint made from a DCP folder cannot hold Adafactor's factors"
+        )
+    if phase.zero and phase.load.takes_optimizer and isinstance(scenario.model, Tensors) and scenario.model.unused:
         raise Problem(
             (*keys, "zero"),
             f"{source} leaves unused parameters alone, and ZeRO-{phase.zero} keeps one set of states and one step "
             "count for a group; use 'zero: 0', or 'load: {optimizer_states: false}'",
-        )
-    if scenario.uses("Adafactor"):
-        raise Problem(
-            (*keys, "engine"), "a universal checkpoint made from a DCP folder cannot hold Adafactor's factors"
         )

@@ -41,6 +41,7 @@ REFUSED = [
     ([DDP, ZERO2 | {"resume": "direct"}], {}, "resume", "ZeRO-2 DP2 cannot read the files of DDP DP2"),
     ([FSDP2, ZERO2], UNUSED, "zero", "leaves unused parameters alone"),
     ([DDP, {"zero": 0, "dp": 1}], {"optimizer": {"type": "adafactor"}}, "engine", "Adafactor's factors"),
+    ([DDP, ZERO2 | {"load": {"module_only": True}}], {"optimizer": {"type": "adafactor"}}, "engine", "factors"),
 ]
 ALLOWED = [
     ([FSDP2 | {"replicas": 2}], {}),

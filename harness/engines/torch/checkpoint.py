@@ -1,14 +1,17 @@
 """Saves and loads through torch.distributed.checkpoint, by the recipe in its documentation.
 
-That recipe cannot serve three kinds of run. Each has a departure here, and a note that tells the user of it.
+That recipe cannot serve four kinds of run. Each has a departure here, and a note that tells the user of it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dicts
@@ -16,10 +19,15 @@ from torch.distributed.checkpoint import state_dict as dicts
 from harness.scenario.loads import LoadOptions
 
 MODEL, OPTIMIZER, SCHEDULER, STEP = "model", "optim", "scheduler", "step"
+NOT_STEPPED = (
+    "the optimizer had no state at the save, and the harness kept get_state_dict from stepping it to make some; "
+    "a script must do the same"
+)
 
 
 def save(folder: Path, module: nn.Module, optimizer: Any, scheduler: Any, steps: int) -> None:
-    model_state, optimizer_state = dicts.get_state_dict(module, optimizer)
+    with _kept_from_stepping(optimizer):
+        model_state, optimizer_state = dicts.get_state_dict(module, optimizer)
     state = {MODEL: model_state, OPTIMIZER: optimizer_state, STEP: steps}
     if scheduler is not None:
         state[SCHEDULER] = scheduler.state_dict()
@@ -52,6 +60,20 @@ def load(folder: Path, module: nn.Module, optimizer: Any, scheduler: Any, what: 
     if SCHEDULER in state:
         scheduler.load_state_dict(_keyed_like(scheduler.state_dict(), state[SCHEDULER]))
     return state.get(STEP, 0)
+
+
+@contextlib.contextmanager
+def _kept_from_stepping(optimizer: Any) -> Iterator[None]:
+    """`get_state_dict` steps an optimizer that has no state, unless it finds a gradient."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is None]
+    marked = [] if optimizer.state else weights[:1]
+    for weight in marked:
+        weight.grad = torch.zeros_like(weight)
+    try:
+        yield
+    finally:
+        for weight in marked:
+            weight.grad = None
 
 
 def _ask_for_no_absent_state(template: dict[str, Any], folder: Path) -> list[str]:

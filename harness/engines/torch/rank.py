@@ -97,6 +97,11 @@ class TorchRank:
 
     def save(self, folder: Path) -> None:
         steps = self.steps or 0
+        is_stateless = all(
+            group.type == "SGD" and not group.options.get("momentum") for group in self.scenario.optimizer
+        )
+        if not (self.optimizer.state or is_stateless):
+            self.notes.append(checkpoint.NOT_STEPPED)
         checkpoint.save(folder / step_folder(steps), self.module, self.optimizer, self.scheduler, steps)
 
     def load(self, folder: Path, tag: str | None) -> None:
