@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from harness.engines.torch.on_cpu import allow_fsdp_on_cpu
@@ -26,6 +27,7 @@ def of_trainer(phase: Phase) -> dict[str, Any]:
     if phase.engine != "fsdp2":
         return {"ddp_find_unused_parameters": True}
     allow_fsdp_on_cpu()
+    os.environ["FSDP_VERSION"] = "2"  # Transformers 4 leaves the version to Accelerate, which looks here
     return {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": _AS_DCP}, **_replicas(phase)}
 
 

@@ -42,7 +42,17 @@ def absent_feature(case: Case) -> str | None:
     """Why the case is skipped: only some releases of the packages that it needs can run it."""
     if uses_autoep(case.scenario) and not _missing(["deepspeed", "transformers"]) and not has_autoep():
         return "it needs a DeepSpeed that has AutoEP, and Transformers 5 or later"
+    is_hsdp = any(phase.replicas > 1 for phase in case.scenario.phases)
+    if is_hsdp and case.scenario.frontend != "deepspeed" and _is_older("accelerate", "1.10"):
+        return "HSDP under a front end needs Accelerate 1.10 or later"
     return None
+
+
+def _is_older(package: str, release: str) -> bool:
+    try:
+        return Version(importlib.metadata.version(package)) < Version(release)
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
 
 def has_autoep() -> bool:

@@ -7,3 +7,9 @@ phases:
   - {engine: fsdp2, dp: 2, steps: 1}
   - {zero: 1, dp: 1, steps: 1}
 matrix: {frontend: [accelerate, trainer]}
+expect:
+  reason: As in regressions/mended/accelerate-fsdp2-load, Accelerate loads none of the optimizer's state.
+  package: accelerate
+  versions: "<=1.12"
+  check: restore
+  state: exp_avg

@@ -29,6 +29,7 @@ def validator():
     return jsonschema.Draft202012Validator(json_schema())
 
 
+@pytest.mark.nightly
 def test_the_starter_passes_under_xdist(tmp_path):
     init(tmp_path)
     done = subprocess.run(

@@ -40,7 +40,8 @@ def uninterrupted(script, folder):
     runpy.run_path(str(script))
 
 
-@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.nightly)], ids=["eager", "compiled"])
+@pytest.mark.nightly
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
 def test_the_pages_example_ends_where_an_uninterrupted_run_does(session, tmp_path, tmp_path_factory, compiles):
     script = re.search(r"```python\n(# train.py\n.*?)```", PAGE, re.DOTALL)[1]
     # The ranks are ended by whatever runs the script here.

@@ -42,6 +42,7 @@ def test_a_dead_fork_server_and_a_full_disk_cost_only_their_own_scenarios(tmp_pa
     assert_all_end(recorded_processes(tmp_path))
 
 
+@pytest.mark.nightly
 def test_a_dead_fork_server_does_not_cost_the_scenario_that_ran_beside(tmp_path):
     killer, bystander = planted(tmp_path, "kills_the_server_under_a_bystander"), planted(tmp_path, "stands_by")
     command = finish(tmp_path, *RUN, "-j", 2, *write_suite(tmp_path, killer=killer, bystander=bystander, after=TINY))
@@ -114,6 +115,7 @@ def test_ctrl_c_while_the_server_starts(tmp_path):
     assert not command.left_on_disk
 
 
+@pytest.mark.nightly
 def test_two_suites_at_once_share_a_working_folder(tmp_path):
     file = write_scenario(tmp_path, "same", planted(tmp_path, "meets_the_other_suite", phases=ROUND_TRIP))
     run = ("run", "--device", "cpu", file, "--work", "work")

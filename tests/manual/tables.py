@@ -13,6 +13,7 @@ DEFECT_TABLES = {
     "front-ends": ("open", ["accelerate", "transformers"]),
     "torch": ("torch", ["torch"]),
     "mended": ("mended", ["deepspeed"]),
+    "mended-front-ends": ("mended", ["accelerate", "transformers"]),
 }
 
 

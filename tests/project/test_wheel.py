@@ -99,6 +99,7 @@ def test_the_wheel_runs_the_smoke_set_with_no_extra(from_wheel):
     from_wheel.assert_smoke_set_passes()
 
 
+@pytest.mark.nightly
 def test_a_git_url_runs_the_smoke_set(from_git):
     from_git.assert_smoke_set_passes()
 
