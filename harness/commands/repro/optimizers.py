@@ -121,5 +121,13 @@ class Optimizers:
         has_aliases = any(parameter.aliases or parameter.earlier_names for parameter in self.facts.parameters)
         is_by_name = any(glob.lower() not in _BY_SHAPE for glob in globs)
         if not globs or (is_by_name and has_aliases) or any(phase.zero_init for phase in self.scenario.phases):
-            return f"name in {literal(names)}"
+            return self._by_name(names)
         return " or ".join(_BY_SHAPE.get(glob.lower(), f"fnmatchcase(name, {literal(glob)})") for glob in globs)
+
+    def _by_name(self, names: list[str]) -> str:
+        """Whole layers go by their prefixes, which is far shorter."""
+        prefixes = tuple(dict.fromkeys(f"{name.partition('.')[0]}." for name in names))
+        inside = {parameter.name for parameter in self.facts.parameters if parameter.name.startswith(prefixes)}
+        return (
+            f"name.startswith({literal(prefixes)})" if names and inside == set(names) else f"name in {literal(names)}"
+        )
