@@ -76,13 +76,14 @@ def test_healthy_runs_raise_no_alarm_on_older_releases(tmp_path):
         return [{"zero": zero, "dp": 2, "steps": 2}, {"zero": zero, "dp": 2, "steps": 2} | second]
 
     whole_gradients = {"zero_optimization": {"reduce_scatter": False}}
+    no_getters = {"getters": False}  # after a load on these releases, they have the defects of mended/getter-after-*
     write(
         tmp_path,
-        reshard={"optimizer": ADAMW, "clip": 0.05, "phases": twice(2, dp=3)},
+        reshard={"optimizer": ADAMW, "clip": 0.05, "phases": twice(2, dp=3)} | no_getters,
         plain={"optimizer": ADAMW, "clip": 0.05, "phases": twice(0, resume="native")},
         muon={"optimizer": [MUON, ADAMW], "deepspeed": whole_gradients, "phases": twice(1, resume="native")},
         init={"optimizer": ADAMW, "phases": {"zero": 3, "dp": 1, "zero_init": True}},
-        half={"optimizer": ADAMW, "precision": "fp16", "overflow": 2, "phases": twice(2, resume="native")},
+        half={"optimizer": ADAMW, "precision": "fp16", "overflow": 2, "phases": twice(2, resume="native")} | no_getters,
         tp={
             "model": "transformer",
             "optimizer": ADAMW,
