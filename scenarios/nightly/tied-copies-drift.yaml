@@ -1,6 +1,7 @@
 description: Under the compiled CPU Adam, a tied layer's moments are the same on both stages of a pipeline.
 marks: [nightly]
-model: {type: transformer, hidden: 8, layers: 1, heads: 2, vocab: 11, tied: true}
+# The matrices must not add up to a multiple of 8 elements, or a CPU with AVX2 rounds them all alike.
+model: {type: transformer, hidden: 6, layers: 1, heads: 2, vocab: 13, tied: true}
 optimizer: [{params: matrices, type: adamw, lr: 0.01}, {type: adamw, lr: 0.02}]
 kernels: native
 deepspeed: {zero_optimization: {offload_optimizer: {device: cpu}}}
