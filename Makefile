@@ -57,7 +57,7 @@ nightly-tests: $(READY)
 nightly-packages: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/packages -r tests/packages/requirements.txt
 	PYTHONPATH="$(CURDIR)/.venv/packages" TORCHDYNAMO_DISABLE=1 $(PYTEST) -m nightly tests/packages \
-		--junitxml "$(OUT)/packages.xml"
+		tests/fixes/test_whole_states.py --junitxml "$(OUT)/packages.xml"
 
 nightly-releases: $(READY)
 	$(BIN)/roundtrip versions scenarios/regressions --deepspeed $(RELEASES) --device cpu -j $(JOBS) \

@@ -23,7 +23,7 @@ from harness.engines.deepspeed.platform import join_ranks
 from harness.launch.jobs import Job
 from harness.launch.launcher import Launcher
 from harness.scenario import models as specs
-from harness.workload.models import TRANSFORMER_TP, Transformer
+from harness.workload.models import TRANSFORMER_TP, TransformerModel
 
 RANKS, ROWS, LENGTH, TIMEOUT = 2, 16, 32, 3600
 MUON_LR, ADAM_LR, CLIP = 0.02, 3e-3, 1.0
@@ -66,7 +66,9 @@ def new_engine(width: int, stage: int, tp: int = 1, muon_lr: float | None = MUON
         **({"tensor_parallel": {"autotp_size": tp, "partition_config": TRANSFORMER_TP}} if tp > 1 else {}),
     }
     torch.manual_seed(0)
-    model = Transformer(specs.Transformer(type="transformer", hidden=width, layers=2, heads=4, kv_heads=4, vocab=128))
+    model = TransformerModel(
+        specs.Transformer(type="transformer", hidden=width, layers=2, heads=4, kv_heads=4, vocab=128)
+    )
     return deepspeed.initialize(model=model, model_parameters=list(model.parameters()), config=config)[0]
 
 

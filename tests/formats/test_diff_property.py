@@ -47,6 +47,8 @@ MAY_DIFFER = {
 MAY_DIFFER_WITHOUT_SHARDS = r".*model_states\.pt:(dp_world_size|ds_version)"
 # The verdict names these: the stock converter's own notes, and its copy of rank 0's shard, which no load reads.
 NAMED_IN_STOCK = r".*:(cat_dim|fp32_flat_groups\..*|optimizer_state_dict\.state\.\d+\.(?!step).*)"
+# The verdict names this too, and a test below holds it to that.
+NAMED_IN_ZERO0 = f"global_step3/mp_rank_00_model_states.pt:module.{value_changes.ADDED}"
 MAY_BE_ABSENT = (
     r"latest(_universal)?|zero_to_torch\.py|zero/(calls|second\.weight)/fp32\.pt"  # or are copies that no loader reads
 )
@@ -55,7 +57,7 @@ MAY_BE_ABSENT = (
 class Pair:
     def __init__(self, kind, tmp_path):
         run, conversion = KINDS[kind]
-        self.is_stock = conversion == "stock"
+        self.kind, self.is_stock = kind, conversion == "stock"
         tag = (FIXTURES / run / "latest").read_text()
 
         def others(folder, names):
@@ -86,6 +88,8 @@ class Pair:
 
     def may_differ(self, name):
         if self.is_stock and re.fullmatch(NAMED_IN_STOCK, name):
+            return True
+        if self.kind == "zero0" and name == NAMED_IN_ZERO0:
             return True
         if not self.has_shards and re.fullmatch(MAY_DIFFER_WITHOUT_SHARDS, name):
             return True
@@ -123,6 +127,16 @@ def test_a_change_of_any_one_value(kind, count, tmp_path):
         file.write_bytes(before)
     assert not unseen, "\n".join(unseen)
     assert pair.says_equal()
+
+
+def test_a_frozen_weight_beside_a_zero0_save_that_has_none_is_named(tmp_path):
+    """Below ZeRO-2 nothing records `exclude_frozen_parameters`, so such a save may have left it out on purpose."""
+    pair = Pair("zero0", tmp_path)
+    file = pair.copy / NAMED_IN_ZERO0.partition(":")[0]
+    value_changes.save(value_changes.changed(value_changes.load(file), ("module", value_changes.ADDED)), file)
+    for sides in ((pair.original, pair.copy), (pair.copy, pair.original)):
+        (line,) = harness.diff(*sides).not_compared
+        assert line == f"{value_changes.ADDED}: {pair.original} was saved without its frozen weights"
 
 
 @pytest.mark.parametrize("kind", KINDS)
