@@ -63,9 +63,9 @@ def _claim_in(folder: Path) -> Claim:
 
 
 def _take_inventory(folder: Path, claim: Claim) -> Inventory:
-    """No converter makes a link, so none is followed. Without the list, nothing there is ours."""
+    """No converter makes a link, so none is followed. Without the list, no file there is ours."""
     files = claim.files if (folder / FILE_LIST).is_file() else set()
-    folders = {name.rpartition("/")[0] for name in files}
+    folders = {name.rpartition("/")[0] for name in claim.files}  # a kill can leave these empty, without the list
     inventory, waiting = Inventory(), [""]
     while waiting:
         prefix = waiting.pop()

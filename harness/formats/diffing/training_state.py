@@ -127,7 +127,10 @@ def left_out_frozen(lacking: Side, having: Side) -> list[str]:
     def is_left_out(name: str) -> bool:
         if name not in header["module"]:
             return is_excluded(name)
-        return (are_empty and header.get("frozen_param_fragments") is None) or is_excluded_there(ties.get(name, name))
+        if are_empty and header.get("frozen_param_fragments") is None:
+            return True
+        first = ties.get(name, name)
+        return is_excluded_there(first) and not is_excluded(first)
 
     return [key[0] for key in having.entries if key[1] == FROZEN and key not in lacking.entries and is_left_out(key[0])]
 
