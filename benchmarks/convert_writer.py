@@ -40,9 +40,11 @@ class Cost(NamedTuple):
     memory: int  # the peak above what the process began with
 
 
-def write_with_torch(path: str, parts: Sequence[AnyTensor], shape: tuple[int, ...], key: str | None) -> None:
+def write_with_torch(
+    path: str, parts: Sequence[AnyTensor], shape: tuple[int, ...], key: str | None, notes: tensor_file.Notes = ()
+) -> None:
     tensor = joined(parts).view(shape)
-    torch.save(tensor if key is None else {key: tensor}, path)
+    torch.save(tensor if key is None else {key: tensor, **dict(notes)}, path)
 
 
 def read_with_torch(path: Path, shape: tuple[int, ...]) -> torch.Tensor:

@@ -40,3 +40,17 @@ def test_the_benchmark_of_exports_prints_a_row_for_each_tool(tmp_path):
     assert ended.returncode == 0, ended.stderr[-3000:]
     tools = [line.split("|")[2].strip(" `") for line in ended.stdout.splitlines() if " MB |" in line]
     assert tools == ["--to safetensors", "zero_to_fp32.py", "--to universal", "dcp_to_torch_save"]
+
+
+@pytest.mark.nightly
+def test_the_benchmark_of_the_writer_prints_a_row_for_each_way(tmp_path):
+    arguments = ["--repeats", "1", "--folder", tmp_path]
+    ended = subprocess.run(
+        [sys.executable, ROOT / "benchmarks/convert_writer.py", *arguments],
+        capture_output=True,
+        text=True,
+        timeout=1800,
+    )
+    assert ended.returncode == 0, ended.stderr[-3000:]
+    ways = [line.split("|")[3].strip(" `") for line in ended.stdout.splitlines() if " MB |" in line]
+    assert ways == ["ours", "torch.save", "ours", "torch.save", "ours", "torch.load"]
