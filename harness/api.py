@@ -82,13 +82,14 @@ def convert(
     dtype: str | torch.dtype | None = None,
     with_optimizer: bool = False,
     max_shard_size: int | str | None = None,
+    for_deepspeed: str | None = None,
     workers: int | None = None,
     strict: bool = True,
 ) -> Path:
     """Converts a checkpoint of any format to "universal", "dcp" or "safetensors". It warns of what does not cross.
 
-    `latest_universal` beside a universal one then names it. `keys` is for DCP, and the next three for safetensors, as
-    the flags of `roundtrip convert` are.
+    `latest_universal` beside a universal one then names it. `keys` is for DCP, the next three are for safetensors, and
+    `for_deepspeed` is for a universal one, as the flags of `roundtrip convert` are.
 
     Call it from one process. `strict=False` accepts a model file whose weights or step differ from the shards'.
     """
@@ -102,6 +103,7 @@ def convert(
         dtype=dtype,
         with_optimizer=with_optimizer,
         max_shard_size=max_shard_size,
+        for_deepspeed=for_deepspeed,
         workers=workers,
         strict=strict,
     )

@@ -31,13 +31,20 @@ from harness.report.text import printable
 @click.option("--dtype", metavar="|".join(DTYPES), help="For safetensors: the weights' type. By default as saved.")
 @click.option("--with-optimizer", is_flag=True, help="For safetensors: also write optimizer.safetensors.")
 @click.option("--max-shard-size", metavar="SIZE", help="For safetensors: the size of each file. By default 5GB.")
+@click.option(
+    "--for-deepspeed",
+    metavar="RELEASE",
+    help="For universal: the DeepSpeed that will load it without the fixes. By default the installed one.",
+)
 @click.option("--input_folder", type=options.PATH, help="SRC, as DeepSpeed's converter spells it.")
 @click.option("--output_folder", type=options.PATH, help="DST, as DeepSpeed's converter spells it.")
 @click.option("-j", "--workers", "--num_merge_workers", type=click.IntRange(min=1), help="Threads. By default up to 8.")
 @click.option("--no-flush", is_flag=True, help="Do not wait for the disk. A power cut may then damage the output.")
 @options.strict
-# DeepSpeed's converter has these too. Nothing here extracts, keeps a temporary folder or needs injected state.
+# DeepSpeed's converter has these too. Nothing here extracts, uses DeepNVMe, keeps fragments or injects state.
 @click.option("--num_extract_workers", type=int, hidden=True, expose_value=False)
+@click.option("--aio_block_size", "--aio_queue_depth", type=int, hidden=True, expose_value=False)
+@click.option("--aio_intra_op_parallelism", type=int, hidden=True, expose_value=False)
 @click.option("--keep_temp_folder", "--inject_missing_state", is_flag=True, hidden=True, expose_value=False)
 def command(
     paths: tuple[Path, ...],

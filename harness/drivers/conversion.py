@@ -11,6 +11,7 @@ from harness.drivers.phase import run_setup
 from harness.engines.deepspeed import stock_converter
 from harness.fixes.registry import active_fixes
 from harness.formats.conversion import convert
+from harness.formats.universal.converting import DROPPED_AT_ZERO3
 from harness.lookup import search_beside
 from harness.scenario.paths import PhasePaths
 from harness.stages import under_test
@@ -38,8 +39,9 @@ def run_conversion(paths: PhasePaths, folder: Path) -> list[str]:
         else:
             with under_test("converting with the stock converter"):
                 notes += stock_converter.convert(paths.native, paths.universal)
-    # The converter cannot know that the run has no scheduler to miss.
-    return [note for note in notes if scenario.scheduler or "no scheduler" not in note]
+    # The converter cannot know that the run has no scheduler to miss, or that `restore` will tell what was dropped.
+    needless = [DROPPED_AT_ZERO3] if scenario.scheduler else [DROPPED_AT_ZERO3, "no scheduler"]
+    return [note for note in notes if not any(words in note for words in needless)]
 
 
 def _convert(source: Path, destination: Path, **options: Any) -> list[str]:

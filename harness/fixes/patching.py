@@ -42,7 +42,7 @@ class Fix:
     wraps_on_import: dict[str, Wrapper] = field(default_factory=dict)  # in packages that the script may never import
     link: str | None = None
     package: Literal["deepspeed", "accelerate"] = "deepspeed"  # applying a fix imports only the first
-    tested: str = ">=0.19.9,<=0.20.3"  # releases of that package
+    tested: str = ">=0.19.9,<=0.20.4"  # releases of that package
     only_around: tuple[str, ...] = ()  # if there are any, it is nothing to a script that calls none of these
     needed: str = ""  # the releases that have the defect, if some are known not to
 

@@ -36,13 +36,14 @@ def convert(
     dtype: object = None,
     with_optimizer: bool = False,
     max_shard_size: int | str | None = None,
+    for_deepspeed: str | None = None,
     workers: int | None = None,
     strict: bool = True,
     durable: bool = True,
     progress: Progress | None = None,
 ) -> Path:
     """`durable` waits for the disk before the output takes its name, so that a power cut cannot leave part of it."""
-    target = target_of(to, keys, dtype, with_optimizer, max_shard_size)
+    target = target_of(to, keys, dtype, with_optimizer, max_shard_size, for_deepspeed)
     output, watch = Path(destination), Watch()
     run = functools.partial(_run_all, workers=workers or default_workers(), progress=progress)
     with watch.explaining():
@@ -73,7 +74,9 @@ def _plan(checkpoint: Checkpoint, target: Target) -> ConversionPlan:
         return exporting.plan(checkpoint, None if target.keys is None else parse_keying(target.keys))
     if target.format == "safetensors":
         return safetensors_exporting.plan(checkpoint, target)
-    return to_universal.plan(checkpoint) if isinstance(checkpoint, KeyedCheckpoint) else converting.plan(checkpoint)
+    if isinstance(checkpoint, KeyedCheckpoint):
+        return to_universal.plan(checkpoint, target.one_dialect)
+    return converting.plan(checkpoint, target.one_dialect)
 
 
 def _inputs(checkpoint: Checkpoint) -> list[Path]:

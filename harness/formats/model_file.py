@@ -26,12 +26,23 @@ def read_model_file(path: Path) -> dict[str, Any]:
     content = pickles.load(path, lazy=True)
     if not isinstance(content, dict) or any(key not in content for key in _REQUIRED):
         raise CheckpointError(f"{path}: this is not a DeepSpeed model file, or it is of a release that is too old")
+    if _has_only_a_pipelines_buffers(path, content):
+        content["module"] = None
     _check_layout(path, content)
     if content["module"] is not None:  # which a pipeline keeps in the files of its layers
         content["module"] = under_live_names(content["module"], buffer_names(content))
     if "lr_scheduler" in content:
         content["lr_scheduler"] = with_tensors(content["lr_scheduler"])
     return content
+
+
+def _has_only_a_pipelines_buffers(path: Path, content: dict[str, Any]) -> bool:
+    """From 0.20.4 on, the stock converter puts them where a pipeline has saved no module."""
+    module, stages = content["module"], (content.get("checkpoint_parallel_dimensions") or {}).get("pp_degree", 1)
+    if not module or stages == 1 or not (path.parent / "zero").is_dir():
+        return False
+    trained = {name for shapes in content.get("param_shapes") or () for name in shapes}
+    return trained.isdisjoint(module) and all(name.partition(".")[0].isdigit() for name in module)
 
 
 def _check_layout(path: Path, content: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from harness.errors import InputError
+from harness.formats.universal.dialect import wants_one_dialect
 
 FORMATS = ("universal", "dcp", "safetensors")
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -20,19 +21,28 @@ class Target:
     dtype: str | None  # as torch names it
     with_optimizer: bool
     shard_size: int
+    one_dialect: bool  # of a universal checkpoint
 
 
 def target_of(
-    to: str, keys: str | None, dtype: object, with_optimizer: bool, max_shard_size: int | str | None
+    to: str,
+    keys: str | None,
+    dtype: object,
+    with_optimizer: bool,
+    max_shard_size: int | str | None,
+    for_deepspeed: str | None,
 ) -> Target:
     if to not in FORMATS:
         raise InputError(f"to: {to!r} is none of {', '.join(FORMATS)}")
     if keys is not None and to != "dcp":
         raise InputError("keys: only a conversion to dcp has a choice of keys")
+    if for_deepspeed is not None and to != "universal":
+        raise InputError("for_deepspeed: only a conversion to universal takes it")
     given = {"dtype": dtype is not None, "with_optimizer": with_optimizer, "max_shard_size": max_shard_size is not None}
     if to != "safetensors" and (option := next(filter(given.get, given), None)):
         raise InputError(f"{option}: only a conversion to safetensors takes it")
-    return Target(to, keys, _dtype(dtype), with_optimizer, _size(max_shard_size))
+    one_dialect = to == "universal" and wants_one_dialect(for_deepspeed)
+    return Target(to, keys, _dtype(dtype), with_optimizer, _size(max_shard_size), one_dialect)
 
 
 def _dtype(given: object) -> str | None:

@@ -62,7 +62,7 @@ def test_trainers_runs_at_two_stages_differ_only_by_rounding(run):
     "name", [ZERO3_MODEL, "mp_rank_01_model_states.pt", "zero_pp_rank_0_mp_rank_01_model_states.pt"]
 )
 def test_each_model_file_of_a_conversion(name, tmp_path):
-    output = harness.convert(saved("zero2-tp"), tmp_path / "universal")
+    output = harness.convert(saved("zero2-tp"), tmp_path / "universal", for_deepspeed="0.20.3")
     edit(output / name, lambda content: content.update(global_steps=9))
     assert (name, "global_steps") in found(saved("zero2-tp"), output)
     for spoil in (lambda file: file.write_bytes(b""), lambda file: file.unlink()):

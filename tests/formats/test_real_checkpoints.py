@@ -39,12 +39,12 @@ def test_plain_torch_reads_each_state_from_its_own_file(run, tmp_path):
             assert archive.testzip() is None
 
 
-@pytest.mark.parametrize("run", ["zero1-nadam-fixed", "experts-zero2", "pipeline-zero0-fixed"])
+@pytest.mark.parametrize("run", ["zero1-nadam-fixed", "experts-zero2", "pipeline-zero0-fixed", "0.20.4/zero2"])
 def test_a_folder_of_format_1_still_opens(run):
     assert_holds(run_folder(run) / "ours", run)
 
 
-@pytest.mark.parametrize("run", ["zero2", "zero3", "zero2-tp", "mixtral-zero2", "mixtral-zero3"])
+@pytest.mark.parametrize("run", [run for run, recipe in MANIFEST.items() if "stock" in recipe["converters"]])
 def test_adams_tensors_equal_the_stock_converters(run, tmp_path):
     ours, stock = harness.convert(saved(run), tmp_path / "universal"), run_folder(run) / "stock"
     files = sorted(file for file in stock.glob("zero/*/*.pt") if ".gate.gate." not in str(file))  # a second name
@@ -61,7 +61,7 @@ def test_adams_tensors_equal_the_stock_converters(run, tmp_path):
 
 @pytest.mark.parametrize(("run", "model_file"), [("zero2", MODEL), ("zero3", ZERO3_MODEL)])
 def test_the_model_file_is_kept_under_both_names_and_stored_once(run, model_file, tmp_path):
-    output = harness.convert(saved(run), tmp_path / "universal")
+    output = harness.convert(saved(run), tmp_path / "universal", for_deepspeed="0.20.3")
     assert (output / MODEL).read_bytes() == (saved(run) / model_file).read_bytes()
     assert (output / MODEL).samefile(output / ZERO3_MODEL)
     assert pickles.load(output / MODEL)["epoch"] == 7
@@ -72,7 +72,7 @@ def test_without_hard_links_the_model_file_is_copied(tmp_path, monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(os, "link", unsupported)
-    output = harness.convert(saved("zero2"), tmp_path / "universal")
+    output = harness.convert(saved("zero2"), tmp_path / "universal", for_deepspeed="0.20.3")
     assert (output / MODEL).read_bytes() == (output / ZERO3_MODEL).read_bytes()
 
 

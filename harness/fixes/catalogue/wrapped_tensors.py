@@ -24,7 +24,8 @@ def _load(upstream: Wrapper, self: Any, path: str, map_location: Any = None) -> 
 FIX = Fix(
     name="wrapped-tensors",
     wrong="At ZeRO-0, a checkpoint does not load if the optimizer's state is a tensor subclass, as torchao's is.",
-    remove_when="SDLoaderBase.load gives torch.load a device and not a function.",
+    remove_when="the fixes support no release before 0.20.4.",
     can_matter=lambda scenario: has_stage(scenario, 0) and any(":" in group.type for group in scenario.optimizer),
     wraps=lambda: {f"{_FILE_READER}.load": _load},
+    needed="<0.20.4",
 )

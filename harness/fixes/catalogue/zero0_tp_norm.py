@@ -27,7 +27,8 @@ def _step(upstream: Wrapper, self: Any, *arguments: Any, **keywords: Any) -> Any
 FIX = Fix(
     name="zero0-tp-norm",
     wrong="In bf16 or fp16 at ZeRO-0, the gradient norm leaves out the shards of every TP rank but the first.",
-    remove_when="FP16_UnfusedOptimizer takes its norm over parameters, not over bare gradients.",
+    remove_when="the fixes support no release before 0.20.4.",
     can_matter=lambda scenario: scenario.precision != "fp32" and has_tp_at_stage(scenario, 0),
     wraps=lambda: {f"{UNFUSED}.step": _step},
+    needed="<0.20.4",
 )

@@ -48,6 +48,8 @@ def load(fix: str, upstream: Wrapper, engine: Any, load_dir: str, tag: str, **ke
         with overridden(engine, **stand_ins):
             path, client_state = upstream(engine, load_dir, tag, **keywords | {"load_optimizer_states": False})
         loader.load()
+    # Left by an earlier load of DeepSpeed's own, it would have upstream reorder the scheduler's rates after this one.
+    vars(engine.optimizer).pop("universal_param_group_order", None)
     if partitions.is_partitioned(engine) and not engine.zero_optimization():  # upstream does it for ZeRO-1 and 2
         engine.optimizer.update_lp_params()
     return path, without(client_state, "optimizer", STAMP)

@@ -24,7 +24,7 @@ def unknown_origin(folder: Path) -> str | None:
     except CheckpointError as error:  # of a layout that is not understood, or written by a script
         return f"this checkpoint ({error})"
     if header["module"] is None:
-        return "this checkpoint (the stock converter has left out a pipeline's layers, and all groups but one stage's)"
+        return "this checkpoint (the stock converter has left out a pipeline's layers)"
     if _is_shuffled(header, index):
         cause = "the stock converter has mixed up its weights, as it does under round_robin_gradients"
         return f"this checkpoint ({cause}; unless the layout is the one that saved, load the shards themselves)"

@@ -26,8 +26,8 @@ from harness.formats.leaving import without_objects
 from harness.formats.plan import ConversionPlan, RunJobs
 from harness.formats.run_state import RunState
 from harness.formats.stamps import CONVERTED_FROM, STAMP, UNSCALED_MOMENTUM
-from harness.formats.universal.converting import state_jobs
-from harness.formats.universal.destination import UNIVERSAL, link_or_copy
+from harness.formats.universal.converting import add_zero3_names, dropped_at_zero3, state_jobs
+from harness.formats.universal.destination import UNIVERSAL
 from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS
 from harness.formats.universal.ownership import claim_of
 from harness.formats.universal.writer import global_content
@@ -37,7 +37,7 @@ from harness.state.values import plain
 _IN_THE_MODEL_FILE = 64 << 20  # bytes of untrained tensors, and as many of the client's. Every rank reads that file
 
 
-def plan(source: KeyedCheckpoint) -> ConversionPlan:
+def plan(source: KeyedCheckpoint, one_dialect: bool) -> ConversionPlan:
     notes: list[str] = []
     try:
         state = _for_deepspeed(without_objects(source.state, notes), notes)
@@ -48,8 +48,9 @@ def plan(source: KeyedCheckpoint) -> ConversionPlan:
     state = replace(state, client=own_count | state.client)
     checkpoint = keyed_checkpoint(source.folder, source.kind, source.files, state)
     checkpoint.header = _model_file(source.kind, state, notes)
+    notes += dropped_at_zero3(checkpoint) if one_dialect else []
     claim = claim_of((key for key in checkpoint.entries if key[1] != BUFFER), 1)
-    return ConversionPlan(UNIVERSAL, claim, [], functools.partial(_write, checkpoint), notes)
+    return ConversionPlan(UNIVERSAL, claim, [], functools.partial(_write, checkpoint, one_dialect), notes)
 
 
 def _for_deepspeed(state: RunState, notes: list[str]) -> RunState:
@@ -159,13 +160,13 @@ def _client_state(items: Items, notes: list[str]) -> dict[str, Any]:
     return nested({path: item for path, item in items.items() if path[0] in kept})
 
 
-def _write(checkpoint: KeyedCheckpoint, folder: Path, run: RunJobs) -> None:
-    first, second = (folder / model_file_name(0, dp_rank) for dp_rank in (None, 0))
-    model_file, index = pickles.dumps(checkpoint.header), global_content(checkpoint)
+def _write(checkpoint: KeyedCheckpoint, one_dialect: bool, folder: Path, run: RunJobs) -> None:
+    model_file, index = pickles.dumps(checkpoint.header), global_content(checkpoint, one_dialect)
     index[STAMP][MODEL_CRCS] = [integrity.crc32(model_file)]
     (folder / "zero").mkdir()
     # First, because it lists the rest: that is how the next conversion knows what a kill has left.
     pickles.save(index, folder / GLOBAL_FILE)
-    first.write_bytes(model_file)
-    link_or_copy(first, second)
+    (folder / model_file_name(0, None)).write_bytes(model_file)
+    if not one_dialect:
+        add_zero3_names(folder, 1)
     run("writing", state_jobs(checkpoint, folder))

@@ -92,8 +92,8 @@ def _index(side: Side) -> Iterator[Difference]:
         # The step count there is that of any one parameter.
         count = checkpoint.index.get("optimizer_state_dict", {}).get("state", {}).get(0, {}).get("step")
         counts = (side.read(key) for key in checkpoint.entries if key[1] == "step")
-        due = global_content(checkpoint)
-        if count is not None and any(not trees.differences(name, count, other) for other in counts):
+        due = global_content(checkpoint, not side.has_both_dialects)
+        if side.has_both_dialects and any(not trees.differences(name, count, other) for other in counts):
             due["optimizer_state_dict"]["state"] = {0: {"step": count}}
         stamp = {key: value for key, value in checkpoint.index[STAMP].items() if key != MODEL_CRCS}
         yield from trees.differences(name, due, checkpoint.index | {STAMP: stamp})

@@ -15,6 +15,7 @@ from harness.formats.files.stand_ins import holds_foreign
 from harness.formats.files.stored import AnyTensor
 from harness.formats.model_file import buffer_names
 from harness.formats.stamps import STAMP, UNSCALED_MOMENTUM, WHOLE_STATE
+from harness.formats.universal.layout import GROUP_MEMBERS, SUB_GROUP_MEMBERS
 from harness.results import Comparison, Difference
 
 _MODULE = "<module>"
@@ -33,7 +34,8 @@ _SHARD_RECORDS = (
     *("zero_stage", "partition_count", "group_paddings", "param_alignment_paddings", "param_slice_mappings"),
     *("universal_checkpoint_info", "ds_zero_partition_groups", "ds_version", "base_optimizer_state_step", "numbering"),
     *("loss_scaler", "dynamic_loss_scale", "clip_grad", "cur_scale", "cur_iter", "last_overflow_iter", "scale_factor"),
-    *("scale_window", "cur_hysteresis", "param_groups", STAMP, *_MASTERS, *_INNER),
+    *("scale_window", "cur_hysteresis", "param_groups", GROUP_MEMBERS, SUB_GROUP_MEMBERS, STAMP),
+    *(*_MASTERS, *_INNER),
 )
 
 
@@ -161,7 +163,10 @@ def _optimizer_records(side: Side) -> dict[tuple[int, int], tuple[str, dict[str,
             return {}
         return {rank: (file.name, _rest_of(model["optimizer"])) for rank, (file, model) in side.models.items()}
     if side.is_stock:
-        return {(0, 0): ("zero/optimizer_state.pt", _rest_of(checkpoint.index))}
+        index = checkpoint.index
+        if checkpoint.pp and GROUP_MEMBERS in index:  # it is the first stage's, but for the later stages' groups
+            index = index | {"param_groups": index["param_groups"][: len(checkpoint.header["param_shapes"])]}
+        return {(0, 0): ("zero/optimizer_state.pt", _rest_of(index))}
     records_by_rank = {}
     for rank, (file, content) in checkpoint.shards.items():
         outer = {key: value for key, value in content.items() if key not in ("optimizer_state_dict", "ds_config")}

@@ -15,7 +15,7 @@ from harness.formats.folders import locate, model_file_name
 from harness.formats.model_file import module_weights, read_model_file
 from harness.formats.reading import open_checkpoint
 from harness.formats.stamps import STAMP, is_our_index
-from harness.formats.universal.layout import GLOBAL_FILE, state_file
+from harness.formats.universal.layout import GLOBAL_FILE, ONE_DIALECT, state_file
 from harness.scenario.settings import setting
 from harness.state.names import FROZEN, Key
 
@@ -35,6 +35,7 @@ class Side:
         self.is_native = checkpoint.kind == "native"
         self.is_ours = is_our_index(checkpoint.index)
         self.is_stock = not self.is_native and not self.is_ours
+        self.has_both_dialects = self.is_ours and not checkpoint.index[STAMP].get(ONE_DIALECT)
         self.models = checkpoint.models or self._universal_models()
         self.entries: dict[Key, Callable[[], Any]] = dict(checkpoint.entries)
         # What a module's own hook adds to its state_dict, such as a quantiser's scales. Below ZeRO-3 it is frozen too.
@@ -60,7 +61,7 @@ class Side:
         twins = {}
         for tp_rank, file in enumerate([] if self.is_native else self.checkpoint.model_files):
             (twin,) = {self.folder / model_file_name(tp_rank, dp_rank) for dp_rank in (None, 0)} - {file}
-            if self.is_ours or twin.exists():
+            if self.has_both_dialects or (self.is_stock and twin.exists()):
                 twins[file] = twin
         return twins
 

@@ -16,23 +16,25 @@ from harness.formats.folders import model_file_name
 from harness.formats.plan import ConversionPlan, Job, RunJobs, crc_checks
 from harness.formats.stamps import STAMP
 from harness.formats.universal.destination import UNIVERSAL, link_or_copy
-from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS, state_file
+from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS, STOCK_STATES, state_file
 from harness.formats.universal.ownership import claim_of
 from harness.formats.universal.writer import global_content, write_state
-from harness.state.names import BUFFER, Key
+from harness.state.names import BUFFER, OWN_STATES, Key
 
+DROPPED_AT_ZERO3 = "DeepSpeed's own loader may drop"
 _WORTH_A_JOB = 16 << 20  # bytes. The states of a smaller parameter are written together.
 
 
-def plan(checkpoint: Checkpoint) -> ConversionPlan:
+def plan(checkpoint: Checkpoint, one_dialect: bool) -> ConversionPlan:
     if checkpoint.kind == "universal":
         raise CheckpointError(f"{checkpoint.folder}: this is a universal checkpoint already")
     if checkpoint.immovable:
         raise CheckpointError(checkpoint.immovable)
     keys = (key for key in checkpoint.entries if key[1] != BUFFER)
     claim = claim_of(keys, len(checkpoint.model_files), [file.name for file in checkpoint.module_files])
-    write = functools.partial(_write, checkpoint)
-    return ConversionPlan(UNIVERSAL, claim, crc_checks(checkpoint.files), write, _left_out(checkpoint))
+    write = functools.partial(_write, checkpoint, one_dialect)
+    notes = _left_out(checkpoint) + (dropped_at_zero3(checkpoint) if one_dialect else [])
+    return ConversionPlan(UNIVERSAL, claim, crc_checks(checkpoint.files), write, notes)
 
 
 def _left_out(checkpoint: Checkpoint) -> list[str]:
@@ -49,28 +51,42 @@ def _left_out(checkpoint: Checkpoint) -> list[str]:
     return notes
 
 
-def _write(checkpoint: Checkpoint, folder: Path, run: RunJobs) -> None:
+def dropped_at_zero3(checkpoint: Checkpoint) -> list[str]:
+    """From 0.20.4 on, DeepSpeed's own loader takes a group without Adam's moments for one that has never stepped."""
+    states = dict.fromkeys(state for _, state in checkpoint.entries if state not in (*STOCK_STATES, *OWN_STATES))
+    named = ", ".join(map(repr, states))
+    return [f"at ZeRO-3, {DROPPED_AT_ZERO3} {named} without an error; load it with the fixes there"] if states else []
+
+
+def _write(checkpoint: Checkpoint, one_dialect: bool, folder: Path, run: RunJobs) -> None:
     (folder / "zero").mkdir()
     # First, because it lists the rest: that is how the next conversion knows what a kill has left.
-    pickles.save(_index(checkpoint), folder / GLOBAL_FILE)
+    pickles.save(_index(checkpoint, one_dialect), folder / GLOBAL_FILE)
     run("writing", _copying_jobs(checkpoint, folder) + state_jobs(checkpoint, folder))
+    if not one_dialect:
+        add_zero3_names(folder, len(checkpoint.model_files))
 
 
-def _index(checkpoint: Checkpoint) -> dict[str, Any]:
+def add_zero3_names(folder: Path, model_files: int) -> None:
+    """Before DeepSpeed 0.20.4, ZeRO-3 looks for each model file under a name of its own."""
+    for tp_rank in range(model_files):
+        link_or_copy(folder / model_file_name(tp_rank, None), folder / model_file_name(tp_rank, 0))
+
+
+def _index(checkpoint: Checkpoint, one_dialect: bool) -> dict[str, Any]:
     """With the CRCs by which the next conversion knows that nobody has saved over a model file."""
-    index = global_content(checkpoint)
+    index = global_content(checkpoint, one_dialect)
     index[STAMP][MODEL_CRCS] = [integrity.crc_of(file) for file in checkpoint.model_files + checkpoint.module_files]
     return index
 
 
 def _copying_jobs(checkpoint: Checkpoint, folder: Path) -> list[Job]:
-    jobs: list[Job] = [
-        (functools.partial(_copy_model_file, file, tp_rank, folder), file.stat().st_size)
-        for tp_rank, file in enumerate(checkpoint.model_files)
+    """Byte for byte, which keeps the client's state unread."""
+    names = {file: model_file_name(tp_rank, None) for tp_rank, file in enumerate(checkpoint.model_files)}
+    names |= {file: file.name for file in checkpoint.module_files}
+    return [
+        (functools.partial(shutil.copyfile, file, folder / name), file.stat().st_size) for file, name in names.items()
     ]
-    for file in checkpoint.module_files:
-        jobs.append((functools.partial(shutil.copyfile, file, folder / file.name), file.stat().st_size))
-    return jobs
 
 
 def state_jobs(checkpoint: Checkpoint, folder: Path) -> list[Job]:
@@ -84,13 +100,6 @@ def state_jobs(checkpoint: Checkpoint, folder: Path) -> list[Job]:
         for batch in [[key] for key in keys] if size > _WORTH_A_JOB else [keys]:
             jobs.append((functools.partial(_write_states, checkpoint, batch, folder), size * len(batch)))
     return jobs
-
-
-def _copy_model_file(file: Path, tp_rank: int, folder: Path) -> None:
-    """Byte for byte, which keeps the client's state unread. ZeRO-3 looks for it under a second name."""
-    first, second = (folder / model_file_name(tp_rank, dp_rank) for dp_rank in (None, 0))
-    shutil.copyfile(file, first)
-    link_or_copy(first, second)
 
 
 def _write_states(checkpoint: Checkpoint, keys: list[Key], folder: Path) -> None:

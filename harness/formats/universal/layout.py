@@ -14,9 +14,12 @@ from harness.state.names import FROZEN, MASTER, Key
 FORMAT = 1
 GLOBAL_FILE = Path("zero", "optimizer_state.pt")
 STOCK_STATES = ("fp32", "exp_avg", "exp_avg_sq", "step")  # all that DeepSpeed's converter writes
+GROUP_MEMBERS = "param_group_param_names"  # in the index, from DeepSpeed 0.20.4 on. Its loader matches groups by them
+SUB_GROUP_MEMBERS = "zero3_sub_group_params"  # the same, where its converter read ZeRO-3
 MODEL_CRCS = "model_crcs"  # in the stamp: of each TP rank's model file. Earlier releases left it out
 IN_MODEL_FILE = "in_model_file"  # in the stamp: those of the listed states that have no file of their own
 MODULE_FILES = "module_files"  # in the stamp: the names of the layers' or the experts' files, which are copied too
+ONE_DIALECT = "one_dialect"  # in the stamp: it lacks the copies that ZeRO-3 needs before DeepSpeed 0.20.4
 _LONGEST_NAME = 255  # bytes, on the usual file systems
 
 

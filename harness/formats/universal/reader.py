@@ -10,17 +10,18 @@ from typing import Any
 import torch
 
 from harness.errors import CheckpointError
-from harness.formats import expert_names, experts, pipeline, ties
+from harness.formats import expert_names, experts, pipeline
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.files import pickles, tensor_file
 from harness.formats.files.stand_ins import with_tensors
 from harness.formats.files.stored import AnyTensor, Stored, flattened, loaded
-from harness.formats.folders import Listing, unknown_layout
-from harness.formats.model_file import add_buffers, begin, module_weights, read_model_file
+from harness.formats.folders import Listing
+from harness.formats.model_file import add_buffers, begin
 from harness.formats.stamps import STAMP, is_our_index
 from harness.formats.universal.layout import FORMAT, GLOBAL_FILE, IN_MODEL_FILE, MODULE_FILES, is_small, state_file
+from harness.formats.universal.stock import stock_keys
 from harness.formats.zero.unpartitioned import read_zero0
-from harness.state.names import FROZEN, MASTER, Key
+from harness.state.names import Key
 
 
 def open_universal(listing: Listing) -> Checkpoint:
@@ -46,7 +47,7 @@ def open_universal(listing: Listing) -> Checkpoint:
             _add_other_states(checkpoint, in_model_file)
             keys = [key for key in keys if key not in checkpoint.other_states]
     else:
-        keys = _stock_keys(checkpoint, saved)
+        keys = stock_keys(checkpoint)
     add_buffers(checkpoint)
     states = [listing.folder / state_file(key, not is_our_index(saved)) for key in keys]
     for key, file in zip(keys, states, strict=True):
@@ -80,43 +81,6 @@ def _add_other_states(checkpoint: Checkpoint, keys: list[Key]) -> None:
     if lost := next((key for key in keys if key not in rank_state.loose), None):
         raise CheckpointError(f"{checkpoint.model_files[0]}: it lacks state {lost[1]!r} of {lost[0]}")
     checkpoint.other_states, checkpoint.numbers = {key: rank_state.loose[key] for key in keys}, rank_state.numbers
-
-
-def _stock_keys(checkpoint: Checkpoint, saved: dict[str, Any]) -> list[Key]:
-    """The stock converter lists nothing, so names come from the model files and states from the folders."""
-    group_of = {flat: index for index, group in enumerate(saved["param_groups"]) for flat in group["params"]}
-    if checkpoint.ep > 1 and not checkpoint.stacked:
-        raise unknown_layout(checkpoint.folder, "MoE layers that the stock converter has named by the rank")
-    if checkpoint.ep:
-        ties.tie_again(checkpoint.header["module"], ties.second_names(checkpoint.header))
-    if checkpoint.pp:  # it leaves the layers' files behind
-        pipeline.read_stages(checkpoint)
-        pipeline.join_layers(checkpoint, {})
-        models = [content for _, content in checkpoint.models.values()]
-    else:
-        models = [checkpoint.header, *map(read_model_file, checkpoint.model_files[1:])]
-    flat_of = {name: flat for model in models for flat, shapes in enumerate(model["param_shapes"]) for name in shapes}
-    if lost := next((name for name, flat in flat_of.items() if flat not in group_of), None):
-        raise CheckpointError(f"{checkpoint.folder / GLOBAL_FILE}: it lacks the options of the group of {lost}")
-    checkpoint.set_members({name: group_of[flat] for name, flat in flat_of.items()})
-    local_shapes = {name: shape for model in models for own in model["param_shapes"] for name, shape in own.items()}
-    weights = [name for name, weight in module_weights(checkpoint.header).items() if weight.numel()]
-    frozen = [name for name in (*weights, *checkpoint.stacked) if name not in flat_of]
-    keys = [(name, FROZEN) for name in frozen if (checkpoint.folder / state_file((name, FROZEN), True)).is_file()]
-    for name, flat in flat_of.items():
-        files = (checkpoint.folder / state_file((name, MASTER), True)).parent.glob("*.pt")
-        keys += [(name, state) for state in dict.fromkeys([MASTER, *sorted(file.stem for file in files)])]
-        # From ZeRO-3 it leaves the counts in a copy of rank 0's shard.
-        for state, value in saved.get("optimizer_state_dict", {}).get("state", {}).get(flat, {}).items():
-            if getattr(value, "ndim", 0) == 0 and value is not None:
-                checkpoint.entries[name, state] = functools.partial(Scalar, value)
-    for name, state in keys:
-        if state == MASTER and checkpoint.tp == 1 and name not in checkpoint.stacked:
-            checkpoint.shapes[name] = tuple(local_shapes[name])  # its files from ZeRO-3 are flat
-        elif state in (MASTER, FROZEN):
-            content = pickles.load(checkpoint.folder / state_file((name, state), True), lazy=True)
-            checkpoint.shapes[name] = tuple(content["param"].shape)
-    return keys
 
 
 def _read(file: Path, shape: tuple[int, ...], remarks: dict[str, Any]) -> torch.Tensor | Scalar:

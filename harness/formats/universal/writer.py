@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from harness.formats.files import pickles, tensor_file
 from harness.formats.files.stand_ins import Plain
 from harness.formats.files.stored import AnyTensor, joined
 from harness.formats.stamps import STAMP
-from harness.formats.universal.layout import FORMAT, IN_MODEL_FILE, MODULE_FILES, state_file
+from harness.formats.universal.layout import FORMAT, GROUP_MEMBERS, IN_MODEL_FILE, MODULE_FILES, ONE_DIALECT, state_file
 from harness.state.names import BUFFER, FROZEN, Key
 
 
@@ -46,21 +45,17 @@ def _widened(parts: list[AnyTensor]) -> list[AnyTensor]:
     return [whole if whole.isnan().any() else whole.float()]
 
 
-def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What DeepSpeed's two loaders read, and a list of the folder's files."""
+def global_content(checkpoint: Checkpoint, one_dialect: bool) -> dict[str, Any]:
+    """What DeepSpeed's loaders read, and a list of the folder's files."""
     groups = [options | {"params": [index]} for index, options in enumerate(checkpoint.groups)]
     states: dict[str, list[str]] = {}
     # The other states are listed too, so that a release that knows nothing of them misses their files and stops.
     for name, state in (*checkpoint.entries, *checkpoint.other_states):
         if state != BUFFER:
             states.setdefault(name, []).append(state)
-    found = (read() for key, read in checkpoint.entries.items() if key[1] == "step")
-    steps = (step.value for step in found if isinstance(step, Scalar))
-    first = dict(enumerate({"step": step} for step in itertools.islice(steps, 1)))
     content: dict[str, Any] = {
         "ds_version": checkpoint.header["ds_version"],
         "param_groups": groups,
-        "optimizer_state_dict": {"state": first, "param_groups": groups},
         STAMP: {
             "format": FORMAT,
             "global_steps": checkpoint.header["global_steps"],
@@ -69,6 +64,11 @@ def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
             "shapes": checkpoint.shapes,
         },
     }
+    if one_dialect:
+        content[GROUP_MEMBERS] = [list(members) for members in checkpoint.members]
+        content[STAMP][ONE_DIALECT] = True
+    else:
+        content["optimizer_state_dict"] = {"state": _any_count(checkpoint), "param_groups": groups}
     if checkpoint.ep:
         content[STAMP]["ep"] = checkpoint.ep
     if checkpoint.pp:
@@ -80,3 +80,10 @@ def global_content(checkpoint: Checkpoint) -> dict[str, Any]:
     if isinstance(checkpoint.loss_scaler, Plain):
         content |= {"loss_scaler": checkpoint.loss_scaler, "dynamic_loss_scale": checkpoint.loss_scaler.dynamic}  # type: ignore[attr-defined]
     return content if checkpoint.clip is None else content | {"clip_grad": checkpoint.clip}
+
+
+def _any_count(checkpoint: Checkpoint) -> dict[int, dict[str, Any]]:
+    """ZeRO-3's loader gives this one to every parameter."""
+    found = (read() for key, read in checkpoint.entries.items() if key[1] == "step")
+    first = next((step for step in found if isinstance(step, Scalar)), None)
+    return {} if first is None else {0: {"step": first.value}}

@@ -11,8 +11,8 @@ from harness.formats import pipeline
 from harness.formats.contents import Checkpoint
 from harness.formats.files.stored import AnyTensor
 from harness.formats.folders import Listing
-from harness.formats.group_lists import Origin, regrouped
 from harness.formats.model_file import buffer_names, module_weights, saved_name
+from harness.formats.stage_groups import join_groups, schedule_of
 from harness.formats.stamps import STAMP
 from harness.formats.zero import agreement
 from harness.formats.zero.idle_copies import drop_idle_copies
@@ -21,12 +21,11 @@ from harness.formats.zero.partitioned import Shards, optimizer_states, read_zero
 from harness.formats.zero.tp_rank_state import TpRankState
 from harness.formats.zero.unpartitioned import read_all_zero0
 from harness.state.names import MASTER
-from harness.state.values import plain
 
 
 def read_pipeline(checkpoint: Checkpoint, listing: Listing, by_stage: list[Shards], strict: bool) -> TpRankState:
     stages, layers = list(checkpoint.models.values()), pipeline.read_layers(listing.layers)
-    agreement.check_same(stages, "scheduler", lambda stage: _scheduler_of(stage, []))
+    agreement.check_same(stages, "scheduler", lambda stage: schedule_of(stage, []))
     parts = []
     if checkpoint.is_flat:
         parts = [_read_partitions(stage, files) for stage, files in zip(stages, by_stage, strict=True)]
@@ -120,34 +119,15 @@ def _has_weights(layer: dict[str, Any], part: TpRankState, names: dict[str, str]
     return not agreement.departure(layer[attribute], part.spans[names[attribute], MASTER])
 
 
-def _scheduler_of(stage: dict[str, Any], groups: list[int]) -> Any:
-    state = stage.get("lr_scheduler") or {}
-    return agreement.readable(regrouped(state, lambda _: state, [(0, group) for group in groups]))
-
-
 def _join(checkpoint: Checkpoint, parts: list[TpRankState]) -> JoinedState:
-    """Groups of different stages are one group if their options and their schedules are the same."""
-    origins: dict[tuple[str, int], Origin] = {}
-    order: list[tuple[str, int]] = []
-    by_stage: list[list[tuple[str, int]]] = []
-    for stage, part in enumerate(parts):
-        model, seen, own = checkpoint.models[stage, 0][1], Counter[str](), []
-        for position, options in enumerate(agreement.options_in({"param_groups": part.groups})):
-            text = repr(plain([sorted(options.items()), _scheduler_of(model, [position])]))
-            own.append((text, seen[text]))
-            seen[text] += 1
-        for position, group in enumerate(own):
-            if group not in origins:
-                origins[group] = (stage, position)
-                later = [order.index(other) for other in own[position + 1 :] if other in order]
-                order.insert(min(later, default=len(order)), group)
-        by_stage.append(own)
-    checkpoint.group_origins = [origins[group] for group in order]
-    joined = JoinedState([parts[stage].groups[position] for stage, position in checkpoint.group_origins])
-    texts: dict[str, str] = {}
-    for stage, (part, own) in enumerate(zip(parts, by_stage, strict=True)):
+    groups = join_groups([model for _, model in checkpoint.models.values()], [part.groups for part in parts])
+    checkpoint.group_origins = groups.origins
+    joined = JoinedState([parts[stage].groups[position] for stage, position in groups.origins])
+    descriptions: dict[str, str] = {}
+    for stage, (part, numbers) in enumerate(zip(parts, groups.numbers, strict=True)):
         for name, position in part.group_of.items():
-            if texts.setdefault(name, own[position][0]) != own[position][0]:
+            own = groups.descriptions[numbers[position]]
+            if descriptions.setdefault(name, own) != own:
                 raise CheckpointError(f"{checkpoint.model_files[stage]}: {name} has other options on an earlier stage")
-        joined.add(part, f"stage {stage}", [order.index(group) for group in own])
+        joined.add(part, f"stage {stage}", numbers)
     return joined

@@ -10,8 +10,13 @@ phases:
   - {zero: 2, dp: 1, steps: 1}
 matrix: {fixes: [none, all]}
 expect:
-  reason: The stock converter looks for Adam's moments beside AutoEP's experts, whatever the optimizer.
-  versions: ">=0.19.9"
-  error: "KeyError: 'exp_avg'"
-  inside: extract_zero_shards
-  unless: universal
+  - reason: The stock converter looks for Adam's moments beside AutoEP's experts, whatever the optimizer.
+    versions: ">=0.19.9,<=0.20.3"
+    error: "KeyError: 'exp_avg'"
+    inside: extract_zero_shards
+    unless: universal
+  - reason: The stock converter looks for Adam's moments beside AutoEP's experts, whatever the optimizer.
+    versions: ">=0.20.4"
+    error: expected both Adam moments
+    inside: extract_zero_shards
+    unless: universal
