@@ -6,51 +6,38 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.nightly
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
-@pytest.mark.nightly
+def output_of(script, *arguments):
+    command = [sys.executable, BENCHMARKS / script, *arguments]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+    assert ended.returncode == 0, ended.stderr[-3000:]
+    return ended.stdout
+
+
+def column(output, number):
+    return [line.split("|")[number].strip(" `") for line in output.splitlines() if " MB |" in line]
+
+
 def test_the_benchmark_of_growth_prints_a_row_for_each_size():
-    arguments = ["--ranks", "2,6", "--parameters", "5,50"]
-    ended = subprocess.run(
-        [sys.executable, ROOT / "benchmarks/convert_growth.py", *arguments], capture_output=True, text=True, timeout=600
-    )
-    assert ended.returncode == 0, ended.stderr[-3000:]
-    assert ended.stdout.count("| growth | 3.0x | 1.0x |") == ended.stdout.count("| growth | 1.0x | 10.0x |") == 2
+    output = output_of("convert_growth.py", "--ranks", "2,6", "--parameters", "5,50")
+    assert output.count("| growth | 3.0x | 1.0x |") == output.count("| growth | 1.0x | 10.0x |") == 2
 
 
-@pytest.mark.nightly
 def test_the_benchmark_prints_a_row_for_each_tool(tmp_path):
-    arguments = ["--sizes", "1M", "--stages", "3", "--repeats", "1", "--folder", tmp_path]
-    ended = subprocess.run(
-        [sys.executable, ROOT / "benchmarks/convert.py", *arguments], capture_output=True, text=True, timeout=1800
-    )
-    assert ended.returncode == 0, ended.stderr[-3000:]
-    tools = [line.split("|")[2].strip() for line in ended.stdout.splitlines() if " MB |" in line]
-    assert tools == ["`roundtrip convert`", "stock", "`cp -r`"]
+    output = output_of("convert.py", "--sizes", "1M", "--stages", "3", "--repeats", "1", "--folder", tmp_path)
+    assert column(output, 2) == ["roundtrip convert", "stock", "cp -r"]
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.nightly
 def test_the_benchmark_of_exports_prints_a_row_for_each_tool(tmp_path):
-    arguments = ["--size", "1M", "--stages", "3", "--folder", tmp_path]
-    ended = subprocess.run(
-        [sys.executable, ROOT / "benchmarks/export.py", *arguments], capture_output=True, text=True, timeout=1800
-    )
-    assert ended.returncode == 0, ended.stderr[-3000:]
-    tools = [line.split("|")[2].strip(" `") for line in ended.stdout.splitlines() if " MB |" in line]
-    assert tools == ["--to safetensors", "zero_to_fp32.py", "--to universal", "dcp_to_torch_save"]
+    output = output_of("export.py", "--size", "1M", "--stages", "3", "--folder", tmp_path)
+    assert column(output, 2) == ["--to safetensors", "zero_to_fp32.py", "--to universal", "dcp_to_torch_save"]
 
 
-@pytest.mark.nightly
 def test_the_benchmark_of_the_writer_prints_a_row_for_each_way(tmp_path):
-    arguments = ["--repeats", "1", "--folder", tmp_path]
-    ended = subprocess.run(
-        [sys.executable, ROOT / "benchmarks/convert_writer.py", *arguments],
-        capture_output=True,
-        text=True,
-        timeout=1800,
-    )
-    assert ended.returncode == 0, ended.stderr[-3000:]
-    ways = [line.split("|")[3].strip(" `") for line in ended.stdout.splitlines() if " MB |" in line]
-    assert ways == ["ours", "torch.save", "ours", "torch.save", "ours", "torch.load"]
+    output = output_of("convert_writer.py", "--repeats", "1", "--folder", tmp_path)
+    assert column(output, 3) == ["ours", "torch.save", "ours", "torch.save", "ours", "torch.load"]

@@ -40,7 +40,7 @@ def test_a_crash_is_a_second_cause_unless_the_checkpoint_was_damaged_before_it(c
 
 
 def test_the_title_of_a_cause_names_no_one_cases_folder():
-    errors = [f"OSError: '/tmp/work/roundtrip-{name}-x_7/phase0/a.pt' is missing" for name in "ab"]
+    errors = [f"OSError: '/scratch/roundtrip-{name}-x_7/phase0/a.pt' is missing" for name in "ab"]
     (cause,) = causes_of([crashed("", error, "load") for error in errors])
     assert cause.title == "OSError: 'phase0/a.pt' is missing"
 

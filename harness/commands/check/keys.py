@@ -7,7 +7,7 @@ import importlib.util
 from pathlib import Path
 from typing import NamedTuple
 
-RELEASE = "0.20.3"  # whose keys these are
+RELEASE = "0.20.4"  # whose keys these are
 
 
 class Untried(NamedTuple):
