@@ -84,6 +84,9 @@ def unknown_storage(engine: Any) -> str | None:
         return unknown
     if engine.zero_quantized_weights() or engine.zero_quantized_nontrainable_weights():
         return "quantised weights"
+    torchao = getattr(getattr(engine._config, "quantization_config", None), "torchao", None)  # from 0.20.4 on
+    if torchao is not None and torchao.enabled:  # it may wrap the weights in a subclass
+        return "training in TorchAO's formats"
     if getattr(engine, "optimized_linear_lora_enabled", False):  # each rank may hold another part of a frozen weight
         return "OptimizedLinear"
     if engine._config.compile_config.deepcompile:

@@ -12,6 +12,10 @@ def sets(scenario: Scenario, option: str) -> bool:
     return any(setting(phase_config(scenario, index), option) for index in range(len(scenario.phases)))
 
 
+def has_own_optimizer(scenario: Scenario) -> bool:
+    return any(":" in group.type for group in scenario.optimizer)
+
+
 def has_stage(scenario: Scenario, stage: int) -> bool:
     return any(phase.is_deepspeeds and phase.zero == stage for phase in scenario.phases)
 

@@ -10,6 +10,19 @@ from harness.report import text
 from harness.scenario.cases import case_of
 
 SGD = {"optimizer": {"type": "sgd"}, "phases": [{"zero": 1, "dp": 1, "steps": 1}]}
+TURNS_AMSGRAD_OFF = """
+def plant(phase, rank):
+    from deepspeed import DeepSpeedEngine
+
+    load = DeepSpeedEngine.load_checkpoint
+
+    def load_and_turn_off(engine, *arguments, **keywords):
+        loaded = load(engine, *arguments, **keywords)
+        engine.basic_optimizer.param_groups[1]["amsgrad"] = False
+        return loaded
+
+    DeepSpeedEngine.load_checkpoint = load_and_turn_off
+"""
 PLANTS = """
 def drop_extra_state(phase, rank):
     from harness.fixes.universal.model_file import ModelFile
@@ -117,10 +130,12 @@ def test_run_takes_a_tuple_and_refuses_what_is_no_scenario():
         harness.run({"absent.yaml"})
 
 
-def test_a_state_that_the_reference_cannot_step_from_fails_and_is_no_error(run_scenario):
-    # Stock drops AMSGrad's maximum, and its ZeRO-3 loader then turns AMSGrad off, so the engine steps on.
+def test_a_state_that_the_reference_cannot_step_from_fails_and_is_no_error(run_scenario, tmp_path):
+    # Stock drops AMSGrad's maximum. With AMSGrad then turned off, the engine steps on.
+    (tmp_path / "forgetful.py").write_text(TURNS_AMSGRAD_OFF)
     groups = [{"params": "matrices", "type": "adam"}, {"type": "adam", "amsgrad": True}]
-    result = run_scenario(optimizer=groups, phases=[{"zero": 3, "dp": 1, "steps": 1}] * 2, fixes="none")
+    phases = [{"zero": 3, "dp": 1, "steps": 1}] * 2
+    result = run_scenario(tmp_path, optimizer=groups, phases=phases, fixes="none", setup="forgetful:plant")
     assert result.verdict == "failed", result.crash
     lost = {
         check.name

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from packaging.version import Version
 
 from harness.commands.check import keys, wording
 from harness.commands.check.plan import Choices, plan_check
@@ -45,7 +46,8 @@ def ask_deepspeed(session, folder, function, **arguments):
 
 
 def test_the_keys_that_it_knows_are_those_that_deepspeed_looks_for(session, tmp_path):
-    assert set(keys.top_level_keys()) == ask_deepspeed(session, tmp_path, "looked_for")
+    later = {"hifloat8", "low_precision"} if Version(session.environment["deepspeed"]) < Version("0.20.4") else set()
+    assert set(keys.top_level_keys()) - later == ask_deepspeed(session, tmp_path, "looked_for")
 
 
 def test_the_keys_that_it_calls_rejected_are_rejected(session, tmp_path):

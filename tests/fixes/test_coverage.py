@@ -2,11 +2,13 @@
 
 import importlib
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from no_harm_features import BF16, FEATURES, FP16, FP32_SUMS, OFFLOAD, TP
 from no_harm_runs import Feature, build, step
+from packaging.specifiers import SpecifierSet
 from plain_training import (
     ADAMW,
     MUON,
@@ -20,6 +22,7 @@ from plain_training import (
 )
 
 import harness.fixes
+from harness.fixes.registry import record
 
 ZERO12 = "deepspeed.runtime.engine:DeepSpeedZeroOptimizer"
 ZERO3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
@@ -65,9 +68,10 @@ def stock_and_fixed(fix, target, feature, folder):
 
 @pytest.mark.parametrize(("fix", "target", "feature"), SUBCLASSED, ids=[f"{c[0]}-{c[1][-8:]}" for c in SUBCLASSED])
 def test_a_subclass_is_left_to_upstream(session, tmp_path, fix, target, feature):
-    (fixed, stock), (warning,) = on_ranks(session, stock_and_fixed, fix, target, feature, tmp_path)
+    (fixed, stock), warned = on_ranks(session, stock_and_fixed, fix, target, feature, tmp_path)
     assert fixed == stock
-    assert f"fix {fix}: it does not cover the class {__name__}.Own" in warning
+    assert len(warned) == (session.environment["deepspeed"] in SpecifierSet(record(fix).needed))
+    assert all(f"fix {fix}: it does not cover the class {__name__}.Own" in warning for warning in warned)
 
 
 def resume_a_subclass(folder):
@@ -94,6 +98,21 @@ def test_a_subclass_loads_a_universal_checkpoint_by_its_own_method(session, tmp_
     loads, is_restored, (warning,) = on_ranks(session, resume_a_subclass, tmp_path, ranks=1)
     assert (loads, is_restored) == (2, True)
     assert "DeepSpeed's own loader is used" in warning
+
+
+def save_as_if_under_torchao(folder):
+    """TorchAO's formats do not run on a CPU, so only the setting is there."""
+    harness.fixes.apply("universal")
+    engine = build(Feature(2), seed=0)
+    engine._config.quantization_config = SimpleNamespace(torchao=SimpleNamespace(enabled=True))
+    with warnings_of_fixes() as warned:
+        engine.save_checkpoint(folder)
+    return warned
+
+
+def test_training_in_torchaos_formats_is_left_to_upstream(session, tmp_path):
+    (warning,) = on_ranks(session, save_as_if_under_torchao, tmp_path, ranks=1)
+    assert "does not cover training in TorchAO's formats" in warning
 
 
 def pipeline_norm(sections):

@@ -167,6 +167,7 @@ def save_with_each_change(stage, folder, fixes):
     for name, change in {"first": changes["nothing"], **changes}.items():
         engine = build(ASSORTED, stage, 0)
         harness.fixes.revert([] if fixes else "all")
+        harness.fixes.apply("state-attributes")  # or 0.20.4 leaves the scale out of the file
         train(engine)
         change(next(iter(engine.basic_optimizer.state.values())))
         engine.save_checkpoint(folder / name)

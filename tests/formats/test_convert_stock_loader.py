@@ -32,8 +32,8 @@ def test_stock_deepspeed_loads_our_folder_at_another_tp(saved, loaded, saving, l
     assert result.verdict == "passed", result
 
 
-def test_the_stock_converters_folder_does_not_change_stage(run_scenario):
+def test_the_stock_converter_cannot_do_the_same(run_scenario):
     """So it is our folder that makes the others pass."""
-    result = resume(run_scenario, {"zero": 2}, {"zero": 3})
+    result = resume(run_scenario, {"zero": 0}, {"zero": 2})
     assert result.verdict == "failed"
-    assert result.crash.phase == 1
+    assert result.crash.stage == "converting with the stock converter"

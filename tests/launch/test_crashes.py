@@ -79,11 +79,11 @@ def test_no_part_of_a_ranks_crash_spells_out_a_tensor(run_scenario, tmp_path):
     assert "0.4321," not in str(vars(result.crash))
 
 
-ON_STOCK = {"fixes": "none", "phases": [{"zero": zero, "dp": 1, "steps": 1} for zero in (2, 3)]}
+ZERO2, ZERO3 = ({"zero": zero, "dp": 1, "steps": 1} for zero in (2, 3))
 
 
 def test_a_bare_assert_of_deepspeeds_is_told_with_its_place(run_scenario):
-    crashed = run_scenario(optimizer={"type": "adamw"}, **ON_STOCK)
+    crashed = run_scenario(optimizer={"type": "adamw"}, fixes="none", phases=[ZERO2, ZERO3 | {"resume": "direct"}])
     assert "AssertionError: `assert len(self.ckpt_list) > 0` failed, with self.ckpt_list = []" in str(crashed.crash)
     assert "(in check_ckpt_list, deepspeed/runtime/state_dict_factory.py:" in failure_lines(crashed)[0]
 
@@ -91,7 +91,8 @@ def test_a_bare_assert_of_deepspeeds_is_told_with_its_place(run_scenario):
 @pytest.mark.nightly
 def test_each_of_several_cures_says_what_it_cures(session, run_scenario, monkeypatch):
     monkeypatch.setattr(session, "find_cures", True)
-    both = run_scenario(optimizer=[{"params": "matrices", "type": "muon"}, {"type": "adamw"}], clip=0.05, **ON_STOCK)
+    groups = [{"params": "matrices", "type": "muon"}, {"type": "adamw"}]
+    both = run_scenario(optimizer=groups, clip=0.05, fixes="none", phases=[ZERO2, ZERO3])
     said = [line for line in failure_lines(both) if line.startswith("  - without ")]
     assert "without muon-clip, reference fails in phase 0" in said[0]
     assert "without universal, it stops in phase 0, converting" in said[-1]

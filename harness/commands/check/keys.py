@@ -26,7 +26,8 @@ MONITORS = "tensorboard wandb comet csv_monitor flops_profiler comms_logger auto
 _PASSED_ON = (
     "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers disable_allgather "
     "disable_python_gc dataloader_drop_last prescale_gradients gradient_predivide_factor vocabulary_size "
-    "seq_parallel_communication_data_type zero_allow_untested_optimizer zero_force_ds_cpu_optimizer"
+    "seq_parallel_communication_data_type zero_allow_untested_optimizer zero_force_ds_cpu_optimizer "
+    "low_precision"
 )
 _TAKEN = (
     "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping "
@@ -38,7 +39,8 @@ UNTRIED = (
     Untried(
         COARSE,
         decides=False,
-        keys="quantization zero_optimization.zero_quantized_weights zero_optimization.zero_quantized_gradients",
+        keys="quantization hifloat8 zero_optimization.zero_quantized_weights "
+        "zero_optimization.zero_quantized_gradients",
     ),
     Untried(
         COARSE,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from harness.fixes.patching import Fix, Wrapper
-from harness.fixes.relevance import has_stage
+from harness.fixes.relevance import has_own_optimizer, has_stage
 
 _FILE_READER = "deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine:TorchCheckpointEngine"
 
@@ -25,7 +25,7 @@ FIX = Fix(
     name="wrapped-tensors",
     wrong="At ZeRO-0, a checkpoint does not load if the optimizer's state is a tensor subclass, as torchao's is.",
     remove_when="the fixes support no release before 0.20.4.",
-    can_matter=lambda scenario: has_stage(scenario, 0) and any(":" in group.type for group in scenario.optimizer),
+    can_matter=lambda scenario: has_stage(scenario, 0) and has_own_optimizer(scenario),
     wraps=lambda: {f"{_FILE_READER}.load": _load},
     needed="<0.20.4",
 )

@@ -16,10 +16,10 @@ from harness.scenario.cases import case_of
 
 WORDS = '"""; raise SystemExit(7) # {{ 6 * 7 }} \\N{x} ``` <b>@nobody</b> é\nimport this\\'
 STAGE_CHANGE = TINY | {
-    "phases": [{"zero": 2, "dp": 1, "steps": 1}, {"zero": 3, "dp": 1, "steps": 1}],
-    "expect": {"error": "AssertionError", "inside": "check_ckpt_list", "unless": "universal"},
+    "phases": [{"zero": 2, "dp": 1, "steps": 1}, {"zero": 3, "dp": 1, "steps": 1, "resume": "direct"}],
+    "expect": {"error": "AssertionError", "inside": "check_ckpt_list", "unless": "direct"},
 }
-IS_STOCK = "import harness.fixes as f; stock = f.status('universal')[0].state != 'applied'\n"
+IS_STOCK = "import harness.fixes as f; stock = f.status('direct')[0].state != 'applied'\n"
 
 
 @pytest.fixture
@@ -40,9 +40,9 @@ def test_it_writes_a_script_that_shows_this_crash_and_no_other(repro, session, t
     assert said.exit_code == 0 and f"wrote {out / 'repro.py'}" in said.stdout
     assert {file.name for file in out.iterdir()} == {"repro.py", "ds_config.json", "ds_config_1.json", "report.md"}
     report, one_line = (out / "report.md").read_text(), WORDS.replace("\n", "\\n")
-    for words in ("Expected: the load raises no error", "(in check_ckpt_list)", "with 0 under", "`universal`"):
+    for words in ("Expected: the load raises no error", "(in check_ckpt_list)", "with 0 under", "`direct`"):
         assert words in report
-    assert "with ZeRO-2 on 1 rank. Save, convert with ds_to_universal, and load that with ZeRO-3 on 1 rank." in report
+    assert "with ZeRO-2 on 1 rank. Save, and load that with ZeRO-3 on 1 rank." in report
     assert f"DeepSpeed {session.environment['deepspeed']}, torch {session.environment['torch']}" in report
     block = MarkdownIt().parse(report)[0]
     assert block.type == "fence" and one_line in block.content and "nobody" not in report.replace(block.content, "")
@@ -67,10 +67,10 @@ def test_it_writes_a_script_that_shows_this_crash_and_no_other(repro, session, t
 @pytest.mark.parametrize(
     ("source", "why"),
     [
-        ("print('Expected: a\\nGot: b'); raise SystemExit(1)", "with universal, it exits with 1"),
+        ("print('Expected: a\\nGot: b'); raise SystemExit(1)", "with direct, it exits with 1"),
         ("raise SystemExit(1)", "on stock code, it exits with 1"),
         ("1 / 0", "on stock code, it exits with 2"),
-        (f"{IS_STOCK}print('Expected: a\\nGot: b'); raise SystemExit(int(stock))", "with universal, it exits with 0"),
+        (f"{IS_STOCK}print('Expected: a\\nGot: b'); raise SystemExit(int(stock))", "with direct, it exits with 0"),
         (
             f"{IS_STOCK}print('Expected: a\\nGot:', 'b' if stock else 'the same'); raise SystemExit(int(stock))",
             "(?s)in a new interpreter.*must need nothing of optim-roundtrip",
