@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 
+ITSELF = ""  # the key of a tensor's elements beside its attributes. That part keeps the tensor's name
 _PICKLE_PROTOCOL = 4
 _DEEPEST = 60
 
@@ -37,6 +38,12 @@ def wraps_tensors(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__")
 
 
+def has_own_attributes(value: Any) -> bool:
+    """Whether it is a subclass of Tensor with more to it than its elements. Engines mark parameters and plain ones."""
+    is_subclass = isinstance(value, torch.Tensor) and type(value) is not torch.Tensor
+    return is_subclass and not isinstance(value, torch.nn.Parameter) and not wraps_tensors(value) and bool(vars(value))
+
+
 def leaves(value: Any) -> Iterator[Any]:
     """All that is no list or dict in a plain value."""
     if isinstance(value, list | dict):
@@ -49,7 +56,7 @@ def leaves(value: Any) -> Iterator[Any]:
 def _split(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list | dict) and any(isinstance(leaf, torch.Tensor) for leaf in leaves(value)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _split(f"{name}.{key}", item)
+            yield from _split(name if key == ITSELF else f"{name}.{key}", item)
     else:
         yield name, value
 
@@ -90,6 +97,9 @@ class _ValueReader:
         if wraps_tensors(value):  # named as the attributes that a pickle of it has
             attributes = {name: getattr(value, name) for name in value.__tensor_flatten__()[0]} | vars(value)
             return {"class": type(value).__qualname__} | {name: self.read(own) for name, own in attributes.items()}
+        if has_own_attributes(value):
+            content = self.read_tensor(value.detach().as_subclass(torch.Tensor))
+            return {ITSELF: content, "attributes": self.read(vars(value))}
         if isinstance(value, torch.Tensor):
             return self.read_tensor(value.detach())
         if isinstance(value, numpy.ndarray | numpy.generic):

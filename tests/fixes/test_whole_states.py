@@ -196,3 +196,17 @@ def test_diff_and_inspect_read_all_of_it(session, tmp_path, stage, ranks, fixes,
     listed = {own["name"]: own["states"] for own in (*summary["other_states"], *summary["groups"][0]["parameters"])}
     assert {"scaled", "box", "nested"} <= set(listed[owner])
     assert (summary["immovable"] is None) == (owner == "first.weight")
+
+
+def lose_an_attribute():
+    engine = build(ASSORTED, 2, 0)
+    train(engine)
+    before = harness.snapshot(engine)
+    del next(iter(engine.basic_optimizer.state.values()))["scaled"].scale
+    with pytest.raises(AssertionError) as failure:
+        harness.assert_same_state(before, harness.snapshot(engine))
+    return str(failure.value)
+
+
+def test_a_snapshot_has_the_attributes_of_a_tensor_subclass(session):
+    assert "scaled.attributes: missing" in on_ranks(session, lose_an_attribute, ranks=1)

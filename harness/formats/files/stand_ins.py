@@ -12,6 +12,7 @@ import numpy
 import torch
 
 from harness.formats.files.stored import Stored
+from harness.state.values import ITSELF
 
 
 class Plain:
@@ -157,18 +158,20 @@ def as_saved(value: Any) -> Any:
 
 def rebuilt(value: Any) -> Any:
     """Like `as_saved`, for a value that is to be saved again: a deque stays one."""
-    return _Copier(decode=True, keeps_deques=True).copy(value)
+    return _Copier(decode=True, is_to_be_saved=True).copy(value)
 
 
 class _Copier:
-    def __init__(self, decode: bool, keeps_deques: bool = False) -> None:
-        self.decode, self.keeps_deques = decode, keeps_deques
+    def __init__(self, decode: bool, is_to_be_saved: bool = False) -> None:
+        self.decode, self.is_to_be_saved = decode, is_to_be_saved
         self.copies: dict[int, Any] = {}  # so that a cycle ends
 
     def copy(self, value: Any) -> Any:
         if id(value) in self.copies:
             return self.copies[id(value)]
         if isinstance(value, Stored):
+            if self.decode and not self.is_to_be_saved and value.is_subclass and value.attributes:
+                return {ITSELF: value.read(), "attributes": self.copy(value.attributes)}  # as a snapshot has it
             return value.read()
         if type(value) is tuple:
             return tuple(map(self.copy, value))
@@ -179,7 +182,7 @@ class _Copier:
         if not isinstance(value, Foreign):
             return value
         if self.decode and value.source == ("collections", "deque"):
-            empty: Any = collections.deque(*value.arguments) if self.keeps_deques else []
+            empty: Any = collections.deque(*value.arguments) if self.is_to_be_saved else []
             return self._filled(value, empty, items=value.items)
         if self.decode and value.source == ("collections", "defaultdict"):
             return self._filled(value, {}, entries=value.entries)

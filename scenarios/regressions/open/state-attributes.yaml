@@ -8,4 +8,5 @@ expect:
   reason: ZeRO detaches every tensor that it saves, which silently drops the attributes that an optimizer keeps on its state.
   versions: ">=0.20.4"
   check: restore
+  state: total.attributes
   unless: state-attributes
