@@ -11,7 +11,7 @@ from harness.drivers.phase import run_setup
 from harness.engines.deepspeed import stock_converter
 from harness.fixes.registry import active_fixes
 from harness.formats.conversion import convert
-from harness.formats.universal.converting import DROPPED_AT_ZERO3
+from harness.formats.universal.stock_loader import NEEDS_THE_FIXES
 from harness.lookup import search_beside
 from harness.scenario.paths import PhasePaths
 from harness.stages import under_test
@@ -39,8 +39,8 @@ def run_conversion(paths: PhasePaths, folder: Path) -> list[str]:
         else:
             with under_test("converting with the stock converter"):
                 notes += stock_converter.convert(paths.native, paths.universal)
-    # The converter cannot know that the run has no scheduler to miss, or that `restore` will tell what was dropped.
-    needless = [DROPPED_AT_ZERO3] if scenario.scheduler else [DROPPED_AT_ZERO3, "no scheduler"]
+    # The converter cannot know that the run has no scheduler to miss, or that `restore` will tell what the load lost.
+    needless = [NEEDS_THE_FIXES] if scenario.scheduler else [NEEDS_THE_FIXES, "no scheduler"]
     return [note for note in notes if not any(words in note for words in needless)]
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from harness.state.values import has_own_attributes, wraps_tensors
+from harness.state.values import own_attributes, wraps_tensors
 
 
 class Form(NamedTuple):
@@ -39,9 +39,9 @@ def form_of(state: Any, value: Any, parts: Mapping[str, Any]) -> Form | None:
             return names[_place(own)] if _is_plain_tensor(own) else None
 
         def reducer_override(self, own: Any) -> Any:
-            if not has_own_attributes(own):
+            if not (attributes := own_attributes(own)):
                 return NotImplemented
-            return _with_attributes, (type(own), own.detach().as_subclass(torch.Tensor), vars(own))
+            return _with_attributes, (type(own), own.detach().as_subclass(torch.Tensor), attributes)
 
     file = io.BytesIO()
     try:
@@ -51,14 +51,13 @@ def form_of(state: Any, value: Any, parts: Mapping[str, Any]) -> Form | None:
     return Form(state, tuple(parts), file.getvalue())
 
 
-def _with_attributes(kind: type[torch.Tensor], content: torch.Tensor, attributes: dict[str, Any]) -> torch.Tensor:
-    tensor = content.as_subclass(kind)
-    vars(tensor).update(attributes)
-    return tensor
+def _with_attributes(kind: type[torch.Tensor], content: torch.Tensor, attributes: Any) -> torch.Tensor:
+    """As `torch.load` would build it."""
+    return torch._tensor._rebuild_from_type_v2(lambda: content, kind, (), attributes)
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not wraps_tensors(value) and not has_own_attributes(value)
+    return isinstance(value, torch.Tensor) and not wraps_tensors(value) and not own_attributes(value)
 
 
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -38,10 +38,12 @@ def wraps_tensors(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__")
 
 
-def has_own_attributes(value: Any) -> bool:
-    """Whether it is a subclass of Tensor with more to it than its elements. Engines mark parameters and plain ones."""
+def own_attributes(value: Any) -> Any:
+    """What torch would save of a tensor subclass beside its elements. Engines mark parameters and plain tensors."""
     is_subclass = isinstance(value, torch.Tensor) and type(value) is not torch.Tensor
-    return is_subclass and not isinstance(value, torch.nn.Parameter) and not wraps_tensors(value) and bool(vars(value))
+    if not is_subclass or isinstance(value, torch.nn.Parameter) or wraps_tensors(value):
+        return None
+    return torch._utils._get_obj_state(value)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -97,9 +99,9 @@ class _ValueReader:
         if wraps_tensors(value):  # named as the attributes that a pickle of it has
             attributes = {name: getattr(value, name) for name in value.__tensor_flatten__()[0]} | vars(value)
             return {"class": type(value).__qualname__} | {name: self.read(own) for name, own in attributes.items()}
-        if has_own_attributes(value):
+        if attributes := own_attributes(value):
             content = self.read_tensor(value.detach().as_subclass(torch.Tensor))
-            return {ITSELF: content, "attributes": self.read(vars(value))}
+            return {ITSELF: content, "attributes": self.read(attributes)}
         if isinstance(value, torch.Tensor):
             return self.read_tensor(value.detach())
         if isinstance(value, numpy.ndarray | numpy.generic):

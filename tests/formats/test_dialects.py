@@ -13,6 +13,7 @@ from harness.formats.files import pickles
 
 INDEX = "zero/optimizer_state.pt"
 MEMBERS = "param_group_param_names"
+SECOND_MODEL = "mp_rank_01_model_states.pt"
 
 
 @pytest.mark.parametrize("run", ["zero2", "zero3"])
@@ -47,12 +48,20 @@ def test_a_model_file_that_would_stop_the_newer_loader_is_a_difference(tmp_path)
     ]
 
 
-@pytest.mark.parametrize(("run", "is_warned"), [("zero3-sgd-fixed", True), ("zero2-muon", True), ("zero2", False)])
-def test_states_that_the_newer_loader_drops_are_named(run, is_warned, tmp_path):
+@pytest.mark.parametrize(
+    ("run", "risks"),
+    [
+        ("zero2", []),
+        ("zero3-sgd-fixed", ["may refuse the states 'momentum_buffer', or at ZeRO-3 drop them"]),
+        ("zero2-muon", ["may refuse the states 'momentum_buffer', or at ZeRO-3 drop them"]),
+        ("0.20.4/pipeline-zero1", ["loses a pipeline's buffers"]),
+    ],
+)
+def test_what_the_newer_loader_cannot_take_is_named(run, risks, tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         harness.convert(saved(run), tmp_path / "universal", for_deepspeed="0.20.4")
-    assert any("may drop 'momentum_buffer' without an error" in str(found.message) for found in caught) == is_warned
+    assert all(risk in str(found.message) for risk, found in zip(risks, caught, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -78,3 +87,27 @@ def test_each_stages_groups_in_the_stock_converters_output_are_compared(group, t
     stock = shutil.copytree(run_folder("0.20.4/pipeline-zero1") / "stock", tmp_path / "stock")
     rewrite(stock / INDEX, lambda index: index["param_groups"][group].update(lr=0.5))
     assert not harness.diff(saved("0.20.4/pipeline-zero1"), stock).passed
+
+
+def test_a_parameter_that_the_stock_converters_lists_have_lost_is_named(tmp_path):
+    stock = shutil.copytree(run_folder("0.20.4/zero2") / "stock", tmp_path / "stock")
+    rewrite(stock / INDEX, lambda index: index[MEMBERS][0].remove("up.weight"))
+    with pytest.raises(CheckpointError, match=r"it lists up\.weight in no group"):
+        harness.diff(saved("0.20.4/zero2"), stock)
+
+
+def test_a_later_stages_buffers_in_the_stock_converters_output_are_compared(tmp_path):
+    stock = shutil.copytree(run_folder("0.20.4/pipeline-zero1") / "stock", tmp_path / "stock")
+    rewrite(stock / SECOND_MODEL, lambda model: model["module"]["4.calls"].add_(7))
+    (found,) = harness.diff(saved("0.20.4/pipeline-zero1"), stock).differences
+    assert (found.param, found.state) == (SECOND_MODEL, "module.4.calls")
+
+
+def test_another_stages_schedule_in_the_stock_converters_output_is_compared(tmp_path):
+    first = shutil.copytree(run_folder("0.20.4/pipeline-zero1") / "stock", tmp_path / "first")
+    for name in (MODEL, SECOND_MODEL):
+        rewrite(first / name, lambda model: model.update(lr_scheduler={"base_lrs": [0.02, 0.005, 0.02, 0.005]}))
+    second = shutil.copytree(first, tmp_path / "second")
+    assert harness.diff(first, second).passed
+    rewrite(second / MODEL, lambda model: model.update(lr_scheduler={"base_lrs": [0.02, 0.005, 0.02, 0.5]}))
+    assert not harness.diff(first, second).passed

@@ -26,10 +26,11 @@ from harness.formats.leaving import without_objects
 from harness.formats.plan import ConversionPlan, RunJobs
 from harness.formats.run_state import RunState
 from harness.formats.stamps import CONVERTED_FROM, STAMP, UNSCALED_MOMENTUM
-from harness.formats.universal.converting import add_zero3_names, dropped_at_zero3, state_jobs
+from harness.formats.universal.converting import add_zero3_names, state_jobs
 from harness.formats.universal.destination import UNIVERSAL
 from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS
 from harness.formats.universal.ownership import claim_of
+from harness.formats.universal.stock_loader import beyond_stock_loader
 from harness.formats.universal.writer import global_content
 from harness.state.names import BUFFER
 from harness.state.values import plain
@@ -48,7 +49,7 @@ def plan(source: KeyedCheckpoint, one_dialect: bool) -> ConversionPlan:
     state = replace(state, client=own_count | state.client)
     checkpoint = keyed_checkpoint(source.folder, source.kind, source.files, state)
     checkpoint.header = _model_file(source.kind, state, notes)
-    notes += dropped_at_zero3(checkpoint) if one_dialect else []
+    notes += beyond_stock_loader(checkpoint) if one_dialect else []
     claim = claim_of((key for key in checkpoint.entries if key[1] != BUFFER), 1)
     return ConversionPlan(UNIVERSAL, claim, [], functools.partial(_write, checkpoint, one_dialect), notes)
 

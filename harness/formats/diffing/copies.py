@@ -21,7 +21,7 @@ from harness.formats.model_file import first_names, read_model_file
 from harness.formats.pipeline import TIED
 from harness.formats.stamps import STAMP
 from harness.formats.tensor_parallel import find_map
-from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS, state_file
+from harness.formats.universal.layout import GLOBAL_FILE, GROUP_MEMBERS, MODEL_CRCS, state_file
 from harness.formats.universal.writer import global_content, notes_on
 from harness.formats.zero.reader import open_native
 from harness.results import Comparison, Difference
@@ -34,7 +34,7 @@ _STOCK_REMARKS = ("cat_dim", "param_n_sub_params", "sub_param_shape", "vocab_ten
 def check_copies(side: Side) -> Comparison:
     found = [*_replicas(side), *_second_names(side), *_optimizers_in_model_files(side)]
     if not side.is_native:
-        found += [*_index(side), *_zero0_optimizer(side)]
+        found += [*_index(side), *_stock_stages(side), *_zero0_optimizer(side)]
     for difference in found:
         _place(difference, side.folder)
     return Comparison(differences=found)
@@ -109,6 +109,16 @@ def _index(side: Side) -> Iterator[Difference]:
         found = checkpoint.remarks.get(file := state_file(key), {})
         found = {note: value for note, value in found.items() if side.is_ours or note not in _STOCK_REMARKS}
         yield from trees.differences(file, dict(notes_on(checkpoint, key[0])), found)
+
+
+def _stock_stages(side: Side) -> Iterator[Difference]:
+    """From 0.20.4 on, the stock converter gives each stage's file the buffers and the schedules of all stages."""
+    if side.is_stock and side.checkpoint.pp and GROUP_MEMBERS in side.checkpoint.index:
+        files = side.checkpoint.model_files
+        contents = (pickles.load(file, lazy=True) for file in files)
+        first, *others = ({key: content.get(key) for key in ("module", "lr_scheduler")} for content in contents)
+        for file, other in zip(files[1:], others, strict=True):
+            yield from trees.differences(file.name, first, other)
 
 
 def _zero0_optimizer(side: Side) -> Iterator[Difference]:

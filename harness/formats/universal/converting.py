@@ -16,12 +16,12 @@ from harness.formats.folders import model_file_name
 from harness.formats.plan import ConversionPlan, Job, RunJobs, crc_checks
 from harness.formats.stamps import STAMP
 from harness.formats.universal.destination import UNIVERSAL, link_or_copy
-from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS, STOCK_STATES, state_file
+from harness.formats.universal.layout import GLOBAL_FILE, MODEL_CRCS, state_file
 from harness.formats.universal.ownership import claim_of
+from harness.formats.universal.stock_loader import beyond_stock_loader
 from harness.formats.universal.writer import global_content, write_state
-from harness.state.names import BUFFER, OWN_STATES, Key
+from harness.state.names import BUFFER, Key
 
-DROPPED_AT_ZERO3 = "DeepSpeed's own loader may drop"
 _WORTH_A_JOB = 16 << 20  # bytes. The states of a smaller parameter are written together.
 
 
@@ -33,7 +33,7 @@ def plan(checkpoint: Checkpoint, one_dialect: bool) -> ConversionPlan:
     keys = (key for key in checkpoint.entries if key[1] != BUFFER)
     claim = claim_of(keys, len(checkpoint.model_files), [file.name for file in checkpoint.module_files])
     write = functools.partial(_write, checkpoint, one_dialect)
-    notes = _left_out(checkpoint) + (dropped_at_zero3(checkpoint) if one_dialect else [])
+    notes = _left_out(checkpoint) + (beyond_stock_loader(checkpoint) if one_dialect else [])
     return ConversionPlan(UNIVERSAL, claim, crc_checks(checkpoint.files), write, notes)
 
 
@@ -49,13 +49,6 @@ def _left_out(checkpoint: Checkpoint) -> list[str]:
         saved = ", ".join(map(repr, keys))
         notes.append(f"the optimizer saved {saved}, which a universal checkpoint has no place for; it is left out")
     return notes
-
-
-def dropped_at_zero3(checkpoint: Checkpoint) -> list[str]:
-    """From 0.20.4 on, DeepSpeed's own loader takes a group without Adam's moments for one that has never stepped."""
-    states = dict.fromkeys(state for _, state in checkpoint.entries if state not in (*STOCK_STATES, *OWN_STATES))
-    named = ", ".join(map(repr, states))
-    return [f"at ZeRO-3, {DROPPED_AT_ZERO3} {named} without an error; load it with the fixes there"] if states else []
 
 
 def _write(checkpoint: Checkpoint, one_dialect: bool, folder: Path, run: RunJobs) -> None:

@@ -104,3 +104,7 @@ def _check_listed_members(checkpoint: Checkpoint, models: list[dict[str, Any]]) 
             raise CheckpointError(
                 f"{checkpoint.folder / GLOBAL_FILE}: it lists {stray} in group {number}, and the model file does not"
             )
+    named = {name for names in listed.values() for name in names}
+    unlisted = (name for shapes in partitions for name, shape in shapes.items() if 0 not in shape and name not in named)
+    if (GROUP_MEMBERS in index or SUB_GROUP_MEMBERS in index) and (lost := next(unlisted, None)):
+        raise CheckpointError(f"{checkpoint.folder / GLOBAL_FILE}: it lists {lost} in no group")
