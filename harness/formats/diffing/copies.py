@@ -21,7 +21,7 @@ from harness.formats.model_file import first_names, read_model_file
 from harness.formats.pipeline import TIED
 from harness.formats.stamps import STAMP
 from harness.formats.tensor_parallel import find_map
-from harness.formats.universal.layout import GLOBAL_FILE, GROUP_MEMBERS, MODEL_CRCS, state_file
+from harness.formats.universal.layout import GLOBAL_FILE, GROUP_MEMBERS, MODEL_CRCS, SUB_GROUP_MEMBERS, state_file
 from harness.formats.universal.writer import global_content, notes_on
 from harness.formats.zero.reader import open_native
 from harness.results import Comparison, Difference
@@ -99,6 +99,9 @@ def _index(side: Side) -> Iterator[Difference]:
         yield from trees.differences(name, due, checkpoint.index | {STAMP: stamp})
     elif inner := checkpoint.index.get("optimizer_state_dict"):
         yield from trees.differences(name, checkpoint.index["param_groups"], inner["param_groups"])
+        if SUB_GROUP_MEMBERS in checkpoint.index:  # from 0.20.4 on, ZeRO-1 and 2 read the release from there
+            releases = ({"ds_version": own.get("ds_version")} for own in (checkpoint.header, checkpoint.index))
+            yield from trees.differences(name, *releases)
     for file, remarks in checkpoint.remarks.items():
         if file.split("/")[1] not in checkpoint.stacked:
             unknown = (key for key in remarks if side.is_ours or key not in _STOCK_REMARKS)
