@@ -1,5 +1,6 @@
 description: Under ZeRO, an attribute of a state's tensor comes back.
 optimizer: {type: "scaled_state:ScaledSum"}
+getters: false  # before 0.20.3, the defect of getter-after-load strikes at the same load
 phases:
   - {zero: 2, dp: 1, steps: 2}
   - {zero: 2, dp: 1, steps: 1, resume: native}
