@@ -151,8 +151,10 @@ def _readable_states(scenario: Scenario, facts: Facts, found: Difference) -> lis
         states = weights if kind == MUON else [_MOMENTA.get(kind, "exp_avg"), *weights]
     elif kind == MUON and found.state not in WEIGHTS:  # how it scales and lays out its momentum is the engine's affair
         states = [*weights, found.state]
+    elif found.state == names.MASTER or "." in found.state:  # no getter gives a part of a nested state
+        states = weights
     else:
-        states = weights if found.state == names.MASTER else [found.state]
+        states = [found.state]
     configs = [phase_config(scenario, index) for index in range(len(scenario.phases))]
     if any(setting(config, "zero_optimization.round_robin_gradients") for config in configs):
         # DeepSpeed's getters then give other parameters' values.

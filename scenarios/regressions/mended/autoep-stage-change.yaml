@@ -4,6 +4,7 @@ model:
   type: hf
   config: {model_type: mixtral, hidden_size: 16, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 2, vocab_size: 23, num_local_experts: 4}
 optimizer: {type: adamw, lr: 1e-2}
+getters: false  # with two groups they have a defect of their own
 phases:
   - {zero: 2, dp: 2, ep: 2, steps: 1}
   - {zero: 3, dp: 2, ep: 2, steps: 1}

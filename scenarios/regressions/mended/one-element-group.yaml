@@ -3,6 +3,7 @@ model: {type: mlp, sizes: [13, 24, 1]}
 optimizer:
   - {params: layers.1.bias, type: adamw, lr: 1e-3}
   - {type: adamw, lr: 1e-2}
+getters: false  # with two groups they have a defect of their own
 phases:
   - {zero: 2, dp: 1, steps: 2}
   - {zero: 2, dp: 2, steps: 1}

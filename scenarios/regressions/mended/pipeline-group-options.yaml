@@ -4,6 +4,7 @@ model: {type: mlp}
 optimizer:
   - {params: ["*.0.*", "layers.1.*"], type: adamw, lr: 1e-2}
   - {type: adamw, lr: 1e-4}
+getters: false  # with two groups they have a defect of their own
 phases:
   - {zero: 1, dp: 1, steps: 1}
   - {zero: 1, dp: 1, pp: 2, steps: 1}

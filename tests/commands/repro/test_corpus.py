@@ -29,6 +29,7 @@ SEEN_IN = {
     "gradient_scale": ("exp_avg", "momentum_buffer"),
     "momentum_buffer": WEIGHTS,
     "fp32": WEIGHTS,
+    "total.attributes": WEIGHTS,
 }
 
 
