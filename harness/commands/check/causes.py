@@ -10,7 +10,7 @@ from harness.scenario.schema import Scenario
 from harness.scenario.settings import setting
 from harness.state import names
 
-_NOT_ADAMS_STATE = re.compile("KeyError: 'exp_avg|0-dim tensor")
+_NOT_ADAMS_STATE = re.compile("KeyError: 'exp_avg|0-dim tensor|expected both Adam moments")
 
 
 def cause_here(fix: str, without: Result, scenario: Scenario) -> str:
