@@ -64,6 +64,7 @@ def test_with_a_compiler_it_runs_and_changes_deepspeeds_kernels(tmp_path):
     assert all(report["features"][name] for name in ("FusedAdam", "DeepSpeedCPUAdam", "kernel changes"))
 
 
+@pytest.mark.nightly
 def test_a_failure_is_shrunk_once_to_a_file_that_replays_and_the_search_goes_on(session, monkeypatch, tmp_path):
     outcome = run_campaign(
         session, monkeypatch, tmp_path, [CLIPPED_MUON, CLIPPED_MUON | {"seed": 1}, HEALTHY], fixes=[]

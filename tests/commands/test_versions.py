@@ -29,6 +29,7 @@ def write(folder, **scenarios):
     return folder
 
 
+@pytest.mark.nightly
 def test_a_mended_defect_is_shown_with_its_release(tmp_path):
     scenario = "scenarios/regressions/mended/buffers.yaml"
     run = versions(scenario, "--deepspeed", "0.19.9,0.20.3", "--json", tmp_path / "out.json")

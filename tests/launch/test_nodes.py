@@ -101,6 +101,7 @@ def cluster(tmp_path):
         print(own.log(index))
 
 
+@pytest.mark.nightly
 def test_phases_of_different_sizes_span_two_nodes(cluster):
     cluster.add("grows-and-shrinks", (2, 2), (3, 3), (1, 1), setup="hooks:note")
     cluster.add("too-large", (2, 4))

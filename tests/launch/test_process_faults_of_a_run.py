@@ -31,6 +31,7 @@ def write_suite(folder, **scenarios):
     return [write_scenario(folder, name, keys) for name, keys in scenarios.items()]
 
 
+@pytest.mark.nightly
 def test_a_dead_fork_server_and_a_full_disk_cost_only_their_own_scenarios(tmp_path):
     full = planted(tmp_path, "fills_the_disk_in_the_save", phases=ROUND_TRIP)
     files = write_suite(tmp_path, before=TINY, killer=planted(tmp_path, "kills_the_server"), full=full, after=TINY)
@@ -143,6 +144,7 @@ def test_output_that_cannot_be_written_is_status_3(tmp_path):
     [("echo planted failure; exit 1", 3), pytest.param(":", 0, marks=pytest.mark.nightly)],
     ids=["reaches-the-compiler", "compiles-and-passes"],
 )
+@pytest.mark.nightly
 def test_a_killed_build_does_not_hang_a_later_run(tmp_path, later_compiler, status):
     compiler, mark = tmp_path / "c++", tmp_path / "compiling"
 
