@@ -141,7 +141,7 @@ def test_output_that_cannot_be_written_is_status_3(tmp_path):
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.parametrize(
     ("later_compiler", "status"),
-    [("echo planted failure; exit 1", 3), pytest.param(":", 0, marks=pytest.mark.nightly)],
+    [("echo planted failure; exit 1", 3), (":", 0)],
     ids=["reaches-the-compiler", "compiles-and-passes"],
 )
 @pytest.mark.nightly
