@@ -25,5 +25,10 @@ def regrouped(state: Any, state_in: Callable[[int], Any], origins: list[Origin],
     return state
 
 
+def for_groups(state: Any, groups: Iterable[int]) -> Any:
+    """A scheduler's `state`, if only those of its own groups are left."""
+    return regrouped(state, lambda _: state, [(0, group) for group in groups])
+
+
 def _inner(state_in: Callable[[int], Any], index: int) -> Callable[[int], Any]:
     return lambda file: state_in(file)[_INNER][index]

@@ -11,7 +11,7 @@ from harness.errors import CheckpointError
 from harness.formats.contents import Checkpoint
 from harness.formats.files.lazy import Lazy, run_of
 from harness.formats.files.stored import AnyTensor
-from harness.formats.group_lists import regrouped
+from harness.formats.group_lists import for_groups
 from harness.formats.run_state import RunState
 from harness.scenario.settings import setting
 from harness.state.values import plain
@@ -142,6 +142,6 @@ def _in_the_models_groups(state: RunState) -> RunState:
         members.setdefault(next(twins, index), []).extend(own)
     scheduler = state.scheduler
     if scheduler and len(scheduler.get("base_lrs", groups)) == len(groups):
-        scheduler = regrouped(scheduler, lambda _: state.scheduler, [(0, index) for index in members])
+        scheduler = for_groups(scheduler, members)
     kept = [groups[index] for index in members]
     return replace(state, groups=kept, members=list(members.values()), scheduler=scheduler)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NamedTuple
 
-from harness.formats.group_lists import Origin, regrouped
+from harness.formats.group_lists import Origin, for_groups
 from harness.formats.zero import agreement
 from harness.state.values import plain
 
@@ -18,8 +18,7 @@ class JoinedGroups(NamedTuple):
 
 def schedule_of(stage: dict[str, Any], groups: list[int]) -> Any:
     """What the scheduler in a stage's model file keeps, if only those groups are left."""
-    state = stage.get("lr_scheduler") or {}
-    return agreement.readable(regrouped(state, lambda _: state, [(0, group) for group in groups]))
+    return agreement.readable(for_groups(stage.get("lr_scheduler") or {}, groups))
 
 
 def join_groups(stages: list[dict[str, Any]], groups_by_stage: list[list[dict[str, Any]]]) -> JoinedGroups:

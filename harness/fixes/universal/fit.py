@@ -21,7 +21,7 @@ from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.expert_names import options_of
 from harness.formats.files import pickles
 from harness.formats.files.stored import loaded
-from harness.formats.group_lists import regrouped
+from harness.formats.group_lists import for_groups
 from harness.formats.model_file import excludes_frozen, saved_name
 from harness.formats.universal.layout import GLOBAL_FILE
 from harness.formats.zero.agreement import readable
@@ -254,9 +254,7 @@ class Fit:
     def _descriptions(self) -> list[Any]:
         state = self.checkpoint.header.get("lr_scheduler")
         return [
-            plain(
-                [group | {"moe": None, "name": None}, readable(regrouped(state, lambda _: state, [(0, index)]) or {})]
-            )
+            plain([group | {"moe": None, "name": None}, readable(for_groups(state, [index]) or {})])
             for index, group in enumerate(self.checkpoint.groups)
         ]
 

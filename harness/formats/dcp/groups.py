@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.formats.contents import Checkpoint
 from harness.formats.dcp import front_ends
-from harness.formats.group_lists import regrouped
+from harness.formats.group_lists import for_groups
 from harness.formats.run_state import RunState
 from harness.scenario.settings import setting
 
@@ -67,6 +67,6 @@ def scheduler_for(state: RunState, groups: list[int]) -> dict[str, Any] | None:
     if not scheduler or len(scheduler.get("base_lrs", state.groups)) != len(state.groups):
         return scheduler
     try:
-        return regrouped(scheduler, lambda _: scheduler, [(0, index) for index in groups])
+        return for_groups(scheduler, groups)
     except LookupError:
         return scheduler

@@ -11,7 +11,7 @@ from harness.formats import pipeline, ties
 from harness.formats.contents import Checkpoint, Scalar
 from harness.formats.files import pickles
 from harness.formats.folders import unknown_layout
-from harness.formats.group_lists import regrouped
+from harness.formats.group_lists import for_groups
 from harness.formats.model_file import module_weights, read_model_file
 from harness.formats.stage_groups import join_groups
 from harness.formats.universal.layout import GLOBAL_FILE, GROUP_MEMBERS, SUB_GROUP_MEMBERS, state_file
@@ -77,7 +77,7 @@ def _groups_of_stages(checkpoint: Checkpoint, stages: list[dict[str, Any]]) -> d
     if len(checkpoint.groups) != sum(counts):
         raise CheckpointError(f"{checkpoint.folder / GLOBAL_FILE}: its groups are not those of the stages' model files")
     for stage, span in zip(stages, spans, strict=True):
-        stage["lr_scheduler"] = _schedule_for(stage.get("lr_scheduler"), span)
+        stage["lr_scheduler"] = for_groups(stage.get("lr_scheduler"), span)
     groups = [[checkpoint.groups[position] for position in span] for span in spans]
     joined = join_groups(stages, groups)
     checkpoint.group_origins = joined.origins
@@ -88,10 +88,6 @@ def _groups_of_stages(checkpoint: Checkpoint, stages: list[dict[str, Any]]) -> d
         for shapes, number in zip(stage["param_shapes"], numbers, strict=True):
             group_of |= {name: number for name in shapes if name not in group_of}
     return group_of
-
-
-def _schedule_for(scheduler: Any, groups: range) -> Any:
-    return regrouped(scheduler, lambda _: scheduler, [(0, group) for group in groups])
 
 
 def _check_listed_members(checkpoint: Checkpoint, models: list[dict[str, Any]]) -> None:
