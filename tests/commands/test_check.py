@@ -1,5 +1,6 @@
 """`roundtrip check` on real ranks."""
 
+import importlib.metadata
 import json
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from harness.commands.check import wording
 from harness.commands.check.plan import Choices, plan_check
@@ -46,8 +48,9 @@ def test_muon_is_told_each_fix_that_it_needs(tmp_path):
     clipping, cure, converting, second_cure = done.stdout.partition("keep this run intact.\n")[2].splitlines()[:4]
     assert "plain PyTorch" in clipping
     assert "cure: muon-clip" in cure
-    assert "KeyError: 'exp_avg'" in converting or "expected both Adam moments" in converting  # by the release
-    assert "(in extract_zero_shards, deepspeed/checkpoint/ds_to_universal.py:" in converting
+    is_older = Version(importlib.metadata.version("deepspeed")) < Version("0.20.4")
+    error = "KeyError: 'exp_avg'" if is_older else "expected both Adam moments or an empty state."
+    assert f"{error} (in extract_zero_shards, deepspeed/checkpoint/ds_to_universal.py:" in converting
     assert "cure: universal. DeepSpeed's converter knows only Adam's state" in second_cure
     assert "frozen" not in second_cure
     assert [str(phase) for phase in load_file(tmp_path / "s.yaml")[0].scenario.phases][-1] == "ZeRO-3 DP1"
